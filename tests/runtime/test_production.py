@@ -222,7 +222,6 @@ def test_uvicorn_with_two_workers(project):
 
     project.write(SERVICE)
     options = ["--port", str(port := closed_port()), "--workers", "2", "--lifespan", "off", "--log-level", "error"]
-    options += ["--loop", "asyncio"]  # Another package installs uvloop, whose own sockets are a gap.
     with subprocess.Popen(
         ["uvicorn", "agent:app", "--host", "127.0.0.1", *options], stdout=subprocess.DEVNULL
     ) as server:

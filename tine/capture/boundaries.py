@@ -22,6 +22,7 @@ from tine.capture import (
     sources,
     stdio,
     tools,
+    uvloop,
 )
 from tine.capture.boundary import Boundary
 from tine.capture.files import listing, metadata, native_stores, open_files, patches
@@ -38,7 +39,7 @@ from tine.engine.session import Session
 
 _INPUTS = (clock, randomness, environ, identity, stdio)
 _CALLS = (httpx, urllib, http_client, aiohttp, aws, mcp, smtp, connections, psycopg, psycopg2, asyncpg, processes)
-_WIRE = (grpc, redis, websockets, aiohttp_client, sockets, streams)
+_WIRE = (grpc, redis, websockets, aiohttp_client, uvloop, sockets, streams)
 _FILES = (patches, open_files, metadata, listing, native_stores)
 _MODULES = (*_INPUTS, *_CALLS, *_WIRE, *_FILES, concurrency, completion, sleeping, signals, guard)
 BUILT_IN = [each for module in _MODULES for each in module.BOUNDARIES]

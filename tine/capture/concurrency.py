@@ -65,8 +65,8 @@ def _submit(original: Function) -> Function:
     return submit
 
 
-def _create_task(original: Function) -> Function:
-    def create_task(self: Any, coro: Any, **options: Any) -> Any:
+def create_task(original: Function) -> Function:
+    def in_new_lane(self: Any, coro: Any, **options: Any) -> Any:
         lane = (parent := lanes.current()) and parent.spawn(coro)
         task = original(self, coro, **options)
         if lane:
@@ -74,7 +74,7 @@ def _create_task(original: Function) -> Function:
             completion.started(task)
         return task
 
-    return create_task
+    return in_new_lane
 
 
 def _spawn_in_trio(original: Function) -> Function:
@@ -92,7 +92,7 @@ def _spawn_in_trio(original: Function) -> Function:
 BOUNDARIES = [
     Boundary("order", "trio._core._run", lambda module: [Patch(module.Runner, "spawn_impl", _spawn_in_trio)]),
     Boundary("order", threading.__name__, lambda module: [Patch(module.Thread, "start", _start)]),
-    Boundary("order", "asyncio.base_events", lambda module: [Patch(module.BaseEventLoop, "create_task", _create_task)]),
+    Boundary("order", "asyncio.base_events", lambda module: [Patch(module.BaseEventLoop, "create_task", create_task)]),
     Boundary(
         "order", "concurrent.futures.thread", lambda module: [Patch(module.ThreadPoolExecutor, "submit", _submit)]
     ),

@@ -27,7 +27,7 @@ NATIVE_CLIENTS = (
     *("grpc", "pycurl", "curl_cffi", "primp", "zmq", "confluent_kafka", "uvloop"),
 )
 # These have a boundary of the same name, which the first release lacked.
-CAPTURED_CLIENTS = ("psycopg", "psycopg2", "grpc")
+CAPTURED_CLIENTS = ("psycopg", "psycopg2", "grpc", "uvloop")
 
 _loaded_in_tools: set[str] = set()
 

@@ -30,7 +30,7 @@ _VIA = "socket"
 _HUNG_UP = Failure("EOFError", "the server closed the connection before the end of its answer")
 READ_BYTES = 1 << 16
 
-listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # The sockets that this process has bound.
+listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # The sockets that this process has bound, or their servers.
 
 
 def session_for(address: Any) -> Session | None:
@@ -38,9 +38,10 @@ def session_for(address: Any) -> Session | None:
     session = current_recorded()
     if session is None or session.has_first_rules or not isinstance(address, tuple | str):
         return None
-    for listener in list(listeners):  # The program's own server would wait in vain for a connection that is served.
+    # The program's own server would wait in vain for a connection that is served.
+    for sock in (sock for listener in list(listeners) for sock in getattr(listener, "sockets", [listener])):
         with suppress(OSError):
-            bound = listener.getsockname()
+            bound = sock.getsockname()
             if bound == address or (isinstance(address, tuple) and bound[1:2] == address[1:2]):
                 return None
     return session
