@@ -2,11 +2,15 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 
 from tine.objects.model import Usage
 from tine.privacy.credentials import Credentials, StreamScrubber
+from tine.providers import provider_of
+from tine.providers.base import Answer, ToolCall
+from tine.providers.streaming import AnswerReader
 
 SECRET = "Xk29fLq07PzmWv51RbTn"
 FILLER = "x" * (5 << 20)
@@ -60,3 +64,33 @@ def test_long_model_stream_keeps_what_it_says_of_itself(project):
     assert (step.call.answered_by, step.call.tool_calls, step.call.usage) == ("kind-0125", ["pay_back"], Usage(7, 9))
     assert step.error == "provider error"
     project.exact(run)
+
+
+def test_long_model_stream_is_not_held_in_memory(project):
+    event = b"data: %b\n\n" % json.dumps({"id": "x" * 100_000, "choices": [{"delta": {"content": "a"}}]}).encode()
+    last = b'data: {"usage": {"prompt_tokens": 7, "completion_tokens": 9}}\n\n'
+    project.stage.before_answering.append(lambda handler, hit: handler.stream([*[event] * 600, last]))
+    run = project.record("""
+        import tracemalloc
+        tracemalloc.start()
+        body = json.dumps({"model": "kind", "messages": [], "stream": True}).encode()
+        with urllib.request.urlopen(STAGE + "/v1/chat/completions", body) as answer:
+            while answer.read(1 << 16):
+                pass
+        assert tracemalloc.get_traced_memory()[1] < 45 << 20
+    """)
+    assert (run.steps[0].usage, run.steps[0].answer.text) == (Usage(7, 9), "a" * 600)
+
+
+@pytest.mark.parametrize("blank", [b"\n\n", b"\r\n\r\n"])
+def test_answer_reads_the_same_wherever_a_part_ends(blank):
+    provider = provider_of("anthropic-messages")
+    answer = Answer("Écran", [ToolCall("pay", {"cents": 5}, "a")], model="claude", usage=Usage(7, 9))
+    body = (
+        provider.write_answer(answer, "", {"stream": True})[1].replace(b"\\u00c9", "É".encode()).replace(b"\n\n", blank)
+    )
+    for end in range(len(body)):
+        reader = AnswerReader(provider)
+        reader.feed(body[:end])
+        reader.feed(body[end:])
+        assert reader.end(b"") == replace(answer, finish="tool_use")

@@ -20,7 +20,7 @@ from tine.objects.prefix_cache import PrefixCache
 from tine.privacy.credentials import PLACEHOLDER, Credentials
 from tine.privacy.secret_patterns import is_suggestive
 from tine.providers import recognise
-from tine.providers.base import Provider, settings_of
+from tine.providers.base import Answer, Provider, settings_of
 from tine.providers.unknown import looks_like_a_model_call
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -88,6 +88,7 @@ class Reply:
     origin: Origin
     source: Source | None = None
     stored: Id | None = None  # This blob stands in for a body that was too large to hold.
+    answer: Answer | None = None  # What a model said in such a body.
     usage: Usage | None = None  # What was billed, if the body is a translation and does not tell.
 
 

@@ -377,7 +377,7 @@ class Engine:
             if self._budget and call.is_billed:
                 self._budget.charge(call, step)
 
-        exchange = Live(self.lock, self.recorder, pending, done)
+        exchange = Live(self.lock, self.recorder, pending, done, needs_answer=self._repairs is not None)
         self._open_calls.add(exchange)
         return exchange
 

@@ -30,8 +30,17 @@ class Live:
     Each report is on disk before the program sees what it reports.
     """
 
-    def __init__(self, lock: RLock, recorder: Recorder, pending: Pending, done: Callable[[Reply, Step], None]) -> None:
+    def __init__(
+        self,
+        lock: RLock,
+        recorder: Recorder,
+        pending: Pending,
+        done: Callable[[Reply, Step], None],
+        *,
+        needs_answer: bool,
+    ) -> None:
         call = pending.call
+        self._needs_answer = needs_answer  # `done` must get a model's answer whole, however long it is.
         self.request, self.body = call.outgoing
         self._lock, self._recorder, self._pending, self._done = lock, recorder, pending, done
         self._is_open, self._is_handed_over = True, False
@@ -52,8 +61,8 @@ class Live:
             self._response = response
             self._missing = response.length(self.request.method)
             is_model = self._pending.call.provider is not None
-            if not is_model:  # A provider reads a model's answer whole, and the limit on tokens bounds its size.
-                self._body.may_spill(response)
+            if not (is_model and self._needs_answer):
+                self._body.may_spill(response, self._pending.call.provider)
             if self._missing is None or self._missing > _SMALL_BODY:
                 self._recorder.checkpoint(self._pending, response)
                 # A sign-in's answer is scrubbed by field, and a compressed one after decoding, and personal data

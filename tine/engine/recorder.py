@@ -36,6 +36,7 @@ from tine.objects.model import INTERRUPTED, Gap, ModelCall, Step, Usage
 from tine.objects.reads import QueueName, encode_reads
 from tine.privacy.credentials import Credentials, StreamScrubber
 from tine.providers import provider_of
+from tine.providers.base import Answer
 from tine.providers.billing import billed
 from tine.store.journal import Journal
 from tine.store.store import Batch, now
@@ -75,11 +76,11 @@ class Pending:
     stored: bool = False
 
 
-def answered(step: Step, response: Response, body: bytes) -> Step:
+def answered(step: Step, response: Response, body: bytes, answer: Answer | None = None) -> Step:
     """Return the step with its answer, and with what a model's answer says of its usage and its tool calls."""
     call = step.call
     if call and (provider := provider_of(call.api)):
-        answer = provider.read_answer(decoded(response.headers, body))
+        answer = answer or provider.read_answer(decoded(response.headers, body))
         names = [escape_surrogates(tool.name) for tool in answer.tool_calls]
         usage = Usage(0, 0) if step.origin == "edited" else answer.usage
         if usage.output_tokens and not answer.finish and (response.partial or response.failure):
@@ -213,7 +214,10 @@ class Recorder:
             response, body = self.credentials.response(response, body, not pending.call.provider, pending.call.name)
         duration = (_perf_counter_ns() - pending.clock) // 1000
         step = answered(
-            replace(pending.step, duration=duration, origin=reply.origin, source=reply.source), response, body
+            replace(pending.step, duration=duration, origin=reply.origin, source=reply.source),
+            response,
+            body,
+            reply.answer,
         )
         step = replace(step, output=reply.stored or step.output)
         if step.call and reply.usage:

@@ -9,6 +9,8 @@ from tine.objects.exchange import Response, header, with_length
 from tine.objects.ids import hasher
 from tine.objects.model import Gap, Origin
 from tine.privacy.credentials import Credentials, StreamScrubber
+from tine.providers.base import Provider
+from tine.providers.streaming import AnswerReader, StreamingProvider
 from tine.store.store import Batch
 
 _PART_BYTES = 4 << 20
@@ -31,16 +33,23 @@ class LiveBody:
         self._held = bytearray()
         self._limit: int | None = None
         self._scrubber: StreamScrubber | None = None
+        self._reader: AnswerReader | None = None
         self._parts: list[bytes] = []
         self._hash = hasher("blob")
         self._count = self._stored_bytes = 0
 
-    def may_spill(self, head: Response) -> None:
-        """Redaction needs a body whole, and so does the search of a compressed one."""
+    def may_spill(self, head: Response, provider: Provider | None) -> None:
+        """Redaction needs a body whole. So do the search of a compressed one, and an answer that is one document."""
         if self._credentials.redactor:
             return
-        if header(head.headers, "content-encoding").lower() in ("", "identity"):
-            self._limit, self._scrubber = _PART_BYTES, StreamScrubber(self._credentials, search_fields=True)
+        is_plain = header(head.headers, "content-encoding").lower() in ("", "identity")
+        if provider:
+            is_events = header(head.headers, "content-type").startswith("text/event-stream")
+            if not (is_plain and is_events and isinstance(provider, StreamingProvider)):
+                return
+            self._reader = AnswerReader(provider)
+        if is_plain:
+            self._limit, self._scrubber = _PART_BYTES, StreamScrubber(self._credentials, search_fields=not provider)
         else:
             self._limit = _MAX_COMPRESSED_BYTES
 
@@ -61,7 +70,7 @@ class LiveBody:
         self._write(lambda batch: batch.join_parts(id_, self._parts))
         if self._stored_bytes != sum(self._sizes):
             response = with_length(response, self._stored_bytes)
-        return Reply(response, b"", origin, stored=id_)
+        return Reply(response, b"", origin, stored=id_, answer=self._reader.end(b"") if self._reader else None)
 
     def _spill(self, is_last: bool) -> None:
         part, count = bytes(self._held), self._count
@@ -71,6 +80,8 @@ class LiveBody:
             part = self._scrubber.feed(part) + (self._scrubber.flush() if is_last else b"")
         else:
             self._gap(_UNSEARCHED)
+        if self._reader:
+            self._reader.feed(part)
 
         def put(batch: Batch) -> None:
             self._parts[count:] = [batch.put_part(part)]  # A transaction may run late, or twice.

@@ -1,12 +1,15 @@
 """The base of the built-in providers, whose answers come whole or as server-sent events."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tine.providers.base import Answer, Provider, ToolCall
 from tine.providers.wire import Json, arguments_of, error_of, events
+
+_BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class StreamingProvider(Provider):
@@ -26,19 +29,35 @@ class StreamingProvider(Provider):
         return self.read_answer(json.dumps(response).encode())
 
     def read_answer(self, body: bytes) -> Answer:
-        answer = Answer()
-        open_calls: dict[Any, ToolCall] = {}
-        for event in self.events_in(body):
-            answer.error = error_of(event) or answer.error
-            self.read_event(event, answer, open_calls)
-        for call in answer.tool_calls:
-            call.arguments = arguments_of(call.arguments)
-        return answer
+        return AnswerReader(self).end(body)
 
     def write_answer(self, answer: Answer, url: str, request: Json) -> tuple[str, bytes]:
         if request.get("stream"):
             return "text/event-stream", sse(self.write_events(answer))
         return super().write_answer(answer, url, request)
+
+
+class AnswerReader:
+    """Reads one answer. A stream of server-sent events may be given in parts, which can end anywhere."""
+
+    def __init__(self, provider: StreamingProvider) -> None:
+        self._provider, self._answer, self._unread = provider, Answer(), b""
+        self._open_calls: dict[Any, ToolCall] = {}
+
+    def feed(self, part: bytes) -> None:
+        *whole, self._unread = _BLANK_LINE.split(self._unread + part)
+        self._read(b"\n\n".join(whole))
+
+    def end(self, part: bytes) -> Answer:
+        self._read(self._unread + part)
+        for call in self._answer.tool_calls:
+            call.arguments = arguments_of(call.arguments)
+        return self._answer
+
+    def _read(self, body: bytes) -> None:
+        for event in self._provider.events_in(body):
+            self._answer.error = error_of(event) or self._answer.error
+            self._provider.read_event(event, self._answer, self._open_calls)
 
 
 def sse(items: Iterable[Json | str]) -> bytes:
