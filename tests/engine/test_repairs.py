@@ -178,3 +178,16 @@ def test_another_model_at_the_same_endpoint_gets_only_what_it_takes(project):
     assert hit.json.keys() == {"model", "messages", "top_p", "max_completion_tokens"}
     assert "temperature was not sent, because gpt-5 does not take it" in branch.receipt.notes
     project.exact(branch)
+
+
+@pytest.mark.parametrize(("model", "reasoning"), [("deepseek-v4-pro", ""), ("deepseek-r1-distill-llama-70b", None)])
+def test_deepseek_gets_a_reasoning_for_the_turns_that_it_did_not_make(project, model, reasoning):
+    run = project.record("""
+        call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+        said = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+        said += [{"role": "tool", "tool_call_id": "a", "content": "Red"}]
+        post("/v1/chat/completions", {"model": "kind", "messages": said, "tools": [{"type": "function", "function": {"name": "look"}}]})
+    """)
+    branch = run.fork(1, model=model).rerun()
+    assert project.stage.hits[0].json["messages"][1].get("reasoning_content") == reasoning
+    project.exact(branch)

@@ -16,6 +16,7 @@ from tine.objects.model import Edit
 from tine.providers import signed_reasoning
 from tine.providers.fitting import fit_request
 from tine.providers.held_history import MADE_UP_RESPONSE, HeldHistory, is_about_conversation, names_made_up_response
+from tine.providers.openai_chat import OpenAIChat
 from tine.providers.openai_responses import OpenAIResponses
 from tine.providers.translation import split_target
 from tine.providers.wire import Json, mapping, string
@@ -63,6 +64,8 @@ class Repairs:
             raise RefusedError(reason, "send the history as `input`, in place of `previous_interaction_id`")
         if not call.moves_provider:
             self._mend_signatures(document, call.model or "")
+            if isinstance(call.provider, OpenAIChat):
+                signed_reasoning.fill_in_reasoning(document, call.model or "")
             if call.model and call.model in self._new_models:
                 for name in fit_request(document, call.model, self._set_fields):
                     self._note(f"{name} was not sent, because {call.model} does not take it")

@@ -1,4 +1,4 @@
-"""Claude and Gemini sign their reasoning, and reject a history in which an edit has broken or left out a signature."""
+"""Claude, Gemini and DeepSeek reject a history in which an edit has broken or left out their reasoning."""
 
 import hashlib
 import re
@@ -12,6 +12,7 @@ from tine.providers.wire import Json, as_text, mapping, objects
 _NOT_FROM_GEMINI = "skip_thought_signature_validator"  # Google accepts this for a call that its model did not make.
 _SIGNATURE = re.compile(r'"(?:signature|data)": ?"([^"]+)"')  # A redacted block has its own under `data`.
 _SIGNING_GEMINI = re.compile(r"gemini-(?![12]\b)")
+_THINKING_DEEPSEEK = re.compile(r"deepseek-(?!r1|coder)[\w.-]+$")  # Other hosts put a folder or a tag in the name.
 
 
 def has_bound_thinking(request: Json) -> bool:
@@ -75,6 +76,14 @@ def sign_foreign_calls(request: Json, model: str) -> None:
     for message in objects(request.get("messages")):
         for call in objects(message.get("tool_calls"))[:1]:
             call.setdefault("extra_content", {"google": {"thought_signature": _NOT_FROM_GEMINI}})
+
+
+def fill_in_reasoning(request: Json, model: str) -> None:
+    """Give DeepSeek an empty reasoning for each turn that it did not make. It rejects a tool loop that has none."""
+    if _THINKING_DEEPSEEK.match(model) and request.get("tools"):
+        for message in objects(request.get("messages")):
+            if message.get("role") == "assistant" and message.get("reasoning_content") is None:
+                message["reasoning_content"] = ""
 
 
 def _start(request: Json) -> bytes:

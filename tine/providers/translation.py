@@ -14,7 +14,7 @@ from tine.providers.endpoints import ANTHROPIC, BEDROCK, GEMINI, OLLAMA, OPENAI,
 from tine.providers.fitting import fit
 from tine.providers.parts import inline
 from tine.providers.question import Question
-from tine.providers.signed_reasoning import sign_foreign_calls
+from tine.providers.signed_reasoning import fill_in_reasoning, sign_foreign_calls
 from tine.providers.wire import Json, as_text, decode_json, mapping
 
 _NOTHING = "(empty)"  # Bedrock takes no blank text.
@@ -74,7 +74,9 @@ def _openai(question: Question, model: str) -> tuple[str, Json]:
         tool_choice=_if_chosen(question, forced if question.forced_tool else question.choice),
         response_format=question.schema and schema,
     )
-    return dialect.path, body | dialect.body(question.messages, question.tools, False)
+    body |= dialect.body(question.messages, question.tools, False)
+    fill_in_reasoning(body, model)
+    return dialect.path, body
 
 
 def _openai_responses(question: Question, model: str) -> tuple[str, Json]:
