@@ -173,3 +173,19 @@ def test_counts_that_are_not_the_billed_ones_do_not_set_the_price(project):
     [run] = project.repo.import_files("session.json").runs
     assert (run.usage.input_tokens, run.usage.output_tokens) == (1000, 100)
     assert run.cost == pytest.approx(price(ModelCall("", "gpt-5", usage=Usage(1050, 500)), "", DAY))
+
+
+@pytest.mark.parametrize(
+    ("path", "answer", "cost"),
+    [
+        ("/v1/embeddings", {"model": "mistral-embed", "usage": {"prompt_tokens": 1_000_000}}, 0.1),
+        ("/v1/embeddings", {"model": "our-own", "usage": {"prompt_tokens": 5}}, None),
+        ("/v1/audio/transcriptions", {"text": "Hi"}, None),
+        ("/v1/messages/batches", {"id": "msgbatch_1"}, None),
+        ("/orders", {"model": "mistral-embed", "usage": {"prompt_tokens": 5}}, 0),
+    ],
+)
+def test_what_a_provider_bills_beside_conversations_is_never_free(project, path, answer, cost):
+    project.stage.routes[path] = lambda handler, hit: handler.reply(answer)
+    run = project.record(f'post("{path}", {{"model": "any", "requests": []}})')
+    assert run.cost == (cost and pytest.approx(cost))

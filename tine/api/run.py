@@ -133,7 +133,7 @@ class Run:
 
     @property
     def cost(self) -> float | None:
-        """The US dollars for all its model steps, whichever run paid for them, or None if any price is unknown."""
+        """The US dollars for all its steps, whichever run paid for them, or None if any price is unknown."""
         return total_cost(self.steps)
 
     @cached_property

@@ -11,7 +11,7 @@ from tine.objects.model import UNKNOWN_MODEL, Origin, Source, Usage
 from tine.objects.model import Step as StepRecord
 from tine.providers import provider_of
 from tine.providers.base import Answer, Message
-from tine.providers.prices import step_cost
+from tine.providers.prices import SERVICE, service_cost, step_cost
 from tine.store.source import ERASED, ObjectSource
 
 
@@ -66,6 +66,8 @@ class Step:
     @cached_property
     def cost(self) -> float | None:
         """The US dollars that the step cost when it was live, or None if the price is unknown."""
+        if self.kind == "http" and SERVICE.fullmatch(self.name):
+            return service_cost(self._record, self.target, lambda: self._objects.readable_output(self._record))
         return step_cost(self._record, self.target) if self.usage or self._record.boundary == UNKNOWN_MODEL else 0.0
 
     @cached_property

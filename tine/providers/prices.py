@@ -1,5 +1,7 @@
 """What a model call costs in US dollars, from the tables that ship in genai-prices. None is unknown, never free."""
 
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -7,7 +9,12 @@ from importlib.util import find_spec
 
 from tine.objects.model import UNKNOWN_MODEL, ModelCall, Step, Usage
 from tine.providers.translation import split_target
+from tine.providers.wire import count, events, mapping, string
 
+SERVICE = re.compile(  # The name of a step that `service_cost` prices.
+    r"POST .*(/embeddings|/v\d/(embed|rerank)|:(embedContent|batchEmbedContents)|/model/.*embed.*/invoke"
+    r"|/audio/(transcriptions|translations)|/images/(edits|variations))"
+)
 _NEVER_SENT = ("httpx.ConnectError", "httpx2.ConnectError", "urllib.error.URLError")
 _RATES = {  # Each count of `Billing` that has a rate of its own, and that rate's name in the tables.
     "cache_write_1h_tokens": "cache_write_1h_mtok",
@@ -32,6 +39,15 @@ def step_cost(step: Step, url: str) -> float | None:
     if (step.status >= 400 or step.error in _NEVER_SENT) and step.call.usage == Usage():
         return 0.0  # a request that was turned away is not billed
     return price(step.call, url, step.started)
+
+
+def service_cost(step: Step, url: str, read_output: Callable[[], bytes]) -> float | None:
+    """Price a provider's work that is no conversation. Only an embedding says what it is billed by."""
+    if step.origin == "edited" or not 0 < step.status < 400:
+        return 0.0
+    answer = next(events(read_output()), {})
+    usage = Usage(count(mapping(answer.get("usage")).get("prompt_tokens")), 0)
+    return price(ModelCall("", string(answer.get("model")), usage=usage), url, step.started)
 
 
 def price(call: ModelCall, url: str, microseconds: int) -> float | None:
