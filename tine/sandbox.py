@@ -46,6 +46,7 @@ Line = tuple[int, int, int, int]  # The operation, the lines to skip if true and
 _libc = ctypes.CDLL(None, use_errno=True)
 _broker_jobs: "SimpleQueue[Callable[[], None]] | None" = None
 _unconfined_threads: set[int] = set()
+_real_folder: Callable[[], str] | None = None
 
 
 def start_broker() -> None:
@@ -61,6 +62,12 @@ def start_broker() -> None:
     _thread.start_new_thread(serve, ())
 
 
+def keep_broker_in(real_folder: Callable[[], str]) -> None:
+    """A thread with mounts of its own has its own working folder too, so the broker must follow it there."""
+    global _real_folder
+    _real_folder = real_folder
+
+
 def has_broker() -> bool:
     return _broker_jobs is not None
 
@@ -70,11 +77,13 @@ def unconfined(work: Callable[[], T]) -> T:
     if _broker_jobs is None or _thread.get_ident() in _unconfined_threads:
         return work()
     results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    context = copy_context()
+    context, folder = copy_context(), _real_folder and _real_folder()
 
     def job() -> None:
         _unconfined_threads.add(_thread.get_ident())
         try:
+            if folder:
+                _libc.chdir(os.fsencode(folder))
             results.put((context.run(work), None))
         except BaseException as error:
             results.put((None, error))
@@ -90,6 +99,10 @@ def unconfined(work: Callable[[], T]) -> T:
 
 def is_wanted() -> bool:
     return os.environ.get("TINE_KERNEL") != "0"
+
+
+def can_confine_files() -> bool:
+    return is_wanted() and _landlock_version() >= 2
 
 
 def confine(writable: Sequence[str], survives: bool = False) -> list[str]:

@@ -18,6 +18,11 @@ Cause = Literal["code", "model", "data", "unknown"]
 
 MISSING = "missing"
 _RECENT_STEPS = 3
+_DENIED = re.compile("permission denied|read-?only", re.IGNORECASE)
+_IF_DENIED = (
+    "the sandbox may have denied native code a write: keep its files in the working folder and record again, "
+    "or use it only inside a @tine.tool"
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,8 @@ def explain(
     changed.sort(key=lambda change: not _shows_in(change, diff, folder))
     recent = [(entry.kept or n, entry.step.name) for n, entry in enumerate(builder.entries, 1)][-_RECENT_STEPS:]
     hint = stop.hint or "; ".join(f"{gap.detail} was not captured" for gap in base.gaps)
+    if builder.raised and _DENIED.search(builder.raised.exception) and not builder.stopped:
+        hint = "; ".join(filter(None, [_IF_DENIED, hint]))
     if stop.libraries and not any(change.what == "code" for change in changed):
         hint = "; ".join(filter(None, [f"the call came through {', '.join(stop.libraries)}", hint]))
     effect = stop.asked.name if stop.asked and stop.asked.effect else None

@@ -96,6 +96,7 @@ class Engine:
         self.on_close: list[Callable[[], None]] = []
         self.on_going_live: list[tuple[Callable[[], None], Callable[[], None]]] = []  # Each is a check and a change.
         self.before_next_step: list[Callable[[], None]] = []
+        self.around_steps: list[Callable[[], None]] = []
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}
         self._prefixes = PrefixCache()
@@ -287,7 +288,13 @@ class Engine:
     def _wait_for_sleeps(self, n: int) -> Wait[None]:
         return self.sleeps.before_answer(self.playback.base.steps[n - 1], self._sequencer.seconds(n))
 
+    @property
+    def is_in_local_call(self) -> bool:
+        return any(exchange.kind not in ("model", "http", "process") for exchange in self._open_calls)
+
     def _settle(self) -> None:
+        for callback in self.around_steps:
+            callback()
         while self.before_next_step:
             self.before_next_step.pop(0)()
 
@@ -372,6 +379,8 @@ class Engine:
         def done(reply: Reply, step: Step) -> None:
             if self.sleeps.ended > sleeps_ended:
                 self.sleeps.keep(object_id("step", encode(step)), self.sleeps.ended)
+            for callback in self.around_steps:
+                callback()
             self._open_calls.remove(exchange)
             self._heard(query.call, reply)
             if self._budget and call.is_billed:

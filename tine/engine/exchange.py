@@ -42,6 +42,7 @@ class Live:
         call = pending.call
         self._needs_answer = needs_answer  # `done` must get a model's answer whole, however long it is.
         self.request, self.body = call.outgoing
+        self.kind = call.kind
         self._lock, self._recorder, self._pending, self._done = lock, recorder, pending, done
         self._is_open, self._is_handed_over = True, False
         self._response = Response()

@@ -45,7 +45,7 @@ Write = Callable[[Callable[[Batch], None]], object]  # It commits a transaction.
 Field = Literal[
     "appended", "arguments", "before", "begins", "code", "command", "dotenv", "files", "folder", "harness", "hash_seed",
     "declared", "found", "housekeeping", "launch", "looked_up",
-    "made", "packages", "plugins", "python", "redact", "redacted", "stdin_ended",
+    "made", "native", "packages", "plugins", "python", "redact", "redacted", "stdin_ended",
     "surroundings", "terminals", "timezone", "unsettled", "variables",
 ]  # fmt: skip
 

@@ -210,6 +210,15 @@ class Session:
         """Call back once, under the lock, before any lane begins a step or the run ends."""
         self._engine.before_next_step.append(callback)
 
+    def around_steps(self, callback: Callable[[], None]) -> None:
+        """Call back, under the lock, before each step begins and as each live one ends."""
+        self._engine.around_steps.append(callback)
+
+    @property
+    def is_in_local_call(self) -> bool:
+        """Whether a step is doing its work in this process, as a tool or an SQLite statement does."""
+        return self._engine.is_in_local_call
+
     def comparing(self, left_out: Collection[str] = ()) -> Encoder:
         """Return an encoder for one value that is only compared, such as a call's arguments."""
         return comparing(self._engine.rules, left_out)

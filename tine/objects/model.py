@@ -172,6 +172,7 @@ class Manifest(Value, frozen=True):
     before: dict[str, Before] = field(default_factory=dict)
     made: dict[str, Id] = field(default_factory=dict)  # "N path": what was read after N child processes and tools
     found: dict[str, Before] = field(default_factory=dict)  # "N path": what was there then, and was only looked at
+    native: dict[str, bool] = field(default_factory=dict)  # what native code changed, and whether it is kept as it was
     appended: dict[str, int] = field(default_factory=dict)  # bytes by file, those of files still open included
     unsettled: dict[str, bool] = field(default_factory=dict)  # what a tool left for later, which a resume cannot redo
     housekeeping: dict[str, str] = field(default_factory=dict)  # what was seen and is no step, and why

@@ -17,6 +17,7 @@ import msgspec
 from tine import sandbox
 from tine.capture import boundaries, hooks
 from tine.capture.boundary import Boundary, Function, Patch, apply, install, where_present
+from tine.capture.files.native_writes import NativeWrites
 from tine.capture.guard import CAPTURED_CLIENTS, NATIVE_CLIENTS, ONLY_IN_TOOLS, is_captured
 from tine.engine import frames, lanes
 from tine.engine.builder import RunBuilder
@@ -55,6 +56,9 @@ def attach(scratch: str, boot_folder: str) -> None:
     engine = _start_engine(plan, journal, halt)
     engine.recorder.describe("hash_seed", hash_seed)
     engine.recorder.append(Attached(_confine(engine) if plan.mode in ("replay", "rerun") else ""))
+    native_writes = Session(engine.main).part(NativeWrites)
+    if plan.mode == "record":
+        native_writes.watch()
     if plan.mode == "resume":
         _refuse_native_clients(engine)
     is_kernel = plan.mode == "record" and kernel.is_kernel(sys.orig_argv)
@@ -194,7 +198,8 @@ def _confine(engine: Engine) -> str:
     if plan.mode == "rerun":
         sandbox.start_broker()
         _let_live_calls_out()
-    held = sandbox.confine([plan.scratch, *sandbox.DEVICES, plan.store]) if sandbox.is_wanted() else []
+    views = [] if plan.worker else Session(engine.main).files.show_to_native_code()
+    held = sandbox.confine([plan.scratch, *views, *sandbox.DEVICES, plan.store]) if sandbox.is_wanted() else []
     if len(held) < 2 and any(gap.boundary == "native" for gap in engine.playback.base.gaps):
         engine.recorder.append(Attached("in-process"))
         reason = "the run uses native code, and without the kernel's help nothing would stop its effects"

@@ -53,6 +53,8 @@ def _mkdir(session: Session, call: PathCall) -> None:
     )
     _change(session, call)
     session.part(FileTracker).temporary.opened(session, call.path, ())
+    if call.path.startswith(session.folder + os.sep) or session.files.is_scratch(call.path):
+        session.part(FileTracker).on_new_folder(call.path)
     if is_new:
         session.part(FileTracker).made_folder(call.path, call.argument("mode", 0o777))
 

@@ -271,6 +271,14 @@ def _rename(original: Function) -> Function:
     return rename
 
 
+def _temporary_folder(original: Function) -> Function:
+    def mkdtemp(*arguments: Any, **options: Any) -> Any:
+        path, session = original(*arguments, **options), current()
+        return session.files.for_temporary_folder(path) if session and isinstance(path, str) else path
+
+    return mkdtemp
+
+
 def _patches(os: Any) -> list[Patch]:
     return [
         Patch(builtins, "open", _open),
@@ -286,7 +294,10 @@ def _tempfile_patches(tempfile: Any) -> list[Patch]:
     """If it was imported before `os` was patched, it holds the real `unlink` as the default of an argument."""
     closer = tempfile._TemporaryFileCloser
     name = "cleanup" if hasattr(closer, "cleanup") else "close"
-    return [Patch(closer, name, partial(partialmethod, unlink=os.unlink))]
+    return [
+        Patch(closer, name, partial(partialmethod, unlink=os.unlink)),
+        Patch(tempfile, "mkdtemp", _temporary_folder),
+    ]
 
 
 BOUNDARIES = [Boundary("file", "os", _patches), Boundary("file", "tempfile", _tempfile_patches)]

@@ -46,6 +46,9 @@ class TemporaryFiles:
         self._roots.add(path)
         self._files.add_scratch(path, is_new=is_new)
 
+    def root_of(self, path: str) -> str | None:
+        return min(self._roots.intersection(lineage(path)), key=len, default=None)
+
     def opened(self, session: Session, path: str, permissions: Headers) -> None:
         if not (session.has_first_rules or self._roots.isdisjoint(lineage(path))):
             is_own = not frames.libraries_at_work()

@@ -33,7 +33,7 @@ from tine.objects.ids import blob_id
 from tine.objects.model import Before
 
 _MAX_WATCHED = 64
-_MAX_STORE_BYTES = 128 << 20
+MAX_STORE_BYTES = 128 << 20
 _CLOCK_SLACK = 0.02  # File times come from a coarser clock.
 SYSTEM_FOLDERS = ("/etc/", "/usr/", "/sys/", "/System/")  # These differ between machines, and explain nothing.
 
@@ -70,6 +70,11 @@ class FileTracker(Part):
         self._unseen = 0  # This many child processes and tools have run, whose writes no interceptor sees.
         self._read_since_unseen: set[str] = set()
         self._sizes_since_unseen: dict[str, int] = {}  # Of the files that the program has appended to since.
+        self.changed_by_python: set[str] = set()
+        self._kept_whole: set[str] = set()
+        # `NativeWrites` sets these, to learn of a native change before Python meets its result.
+        self.catch_up: Callable[[], None] = lambda: None
+        self.on_new_folder: Callable[[str], None] = lambda path: None
         self._started = time.clock_gettime(time.CLOCK_REALTIME) - _CLOCK_SLACK  # freezegun leaves it alone.
 
     # What the program finds.
@@ -88,6 +93,7 @@ class FileTracker(Part):
         return self._unseen > 0
 
     def before_reading(self, path: str) -> None:
+        self.catch_up()
         if path in self._only_appended:
             self._only_appended.remove(path)
             self._keep_before(path, self._before[path], with_content=True)
@@ -108,30 +114,45 @@ class FileTracker(Part):
 
     def before_connecting(self, path: str) -> None:
         """A program may set a database up only if its file is missing."""
+        self.changed_by_python.add(path)
         if not (self.session.has_first_rules or self._files.is_scratch(path)):
             if not os.path.exists(self._files.for_reading(path)):
                 self.before_changing(path)
-            elif not (path in self._before or self._is_new(path)):
+            elif not (path in self._before or self.is_new(path)):
                 self._keep_found(path, unseen=0)
 
     def keep_whole(self, path: str) -> bool:
         """Keep a file or a folder that will change unseen. Return False if it is too large for that."""
         place = self._files.for_reading(path)
-        if path in self._before or self._is_new(path) or not os.path.exists(place):
+        self._kept_whole.add(path)
+        if path in self._before or self.is_new(path) or not os.path.exists(place):
             self.before_changing(path)
             return True
         below = [os.path.join(folder, name) for folder, *names in os.walk(place) for name in chain(*names)]
         files = set(filter(os.path.isfile, [place, *below]))
-        if sum(map(os.path.getsize, files)) > _MAX_STORE_BYTES:
+        if sum(map(os.path.getsize, files)) > MAX_STORE_BYTES:
             return False
         for each in (place, *below):
             seen, before = path + each.removeprefix(place), Before("folder")
             if each in files:
-                content = content_of(each, _MAX_STORE_BYTES)
+                content = content_of(each, MAX_STORE_BYTES)
                 before = Before("file", len(content), self._files.snapshot(seen, content))
             if seen not in self._before:
                 self._keep_before(seen, before, with_content=False)
         return True
+
+    def is_kept_whole(self, path: str) -> bool:
+        return not self._kept_whole.isdisjoint(lineage(path))
+
+    def keep(self, path: str, before: Before) -> None:
+        """Keep what a path was before native code changed it, unless more is known of that already."""
+        kept = self._before.get(path)
+        if not self.is_new(path) and kept in (None, Before("file", before.size)):
+            self._keep_before(path, before, with_content=False)
+
+    def used_files(self) -> list[str]:
+        """Return the files that the program has read or changed from Python."""
+        return list(filter(os.path.isfile, self._read | self.changed_by_python))
 
     def _keep_found(self, path: str, unseen: int | None = None) -> None:
         place = self._files.for_reading(path)
@@ -145,6 +166,8 @@ class FileTracker(Part):
         self, path: str, *, shows_content: bool = False, appends: bool = False, removes: bool = False
     ) -> None:
         """Call this before each attempt, since a replay must find what the recording found even where that failed."""
+        self.catch_up()
+        self.changed_by_python.add(path)
         if not self._files.is_scratch(path):
             (self._housekeeping.add if self._files.housekeeping.covers(path) else self._housekeeping.discard)(path)
         if not appends:
@@ -153,7 +176,7 @@ class FileTracker(Part):
             self._only_appended.discard(path)
         if self._unseen:
             self._tell_from_made(path, appends)
-        if path in self._before or self._is_new(path) or self._files.is_scratch(path):
+        if path in self._before or self.is_new(path) or self._files.is_scratch(path):
             return None
         try:
             found = os.stat(self._files.for_reading(path))
@@ -167,7 +190,7 @@ class FileTracker(Part):
         elif removes:
             self._keep_before(path, Before("folder"), with_content=False)
 
-    def _is_new(self, path: str) -> bool:
+    def is_new(self, path: str) -> bool:
         """Return whether the run itself made this path, or a folder above it."""
         return any(part in self._before and self._before[part].kind == "absent" for part in lineage(path))
 
@@ -343,12 +366,14 @@ class FileTracker(Part):
             request = Request(verb, name, change.permissions)
             step = session.begin("file", f"{verb} {name}", request, change.body, effect=True, site=site)
             self._files.apply(change, step.block)
+            if verb in ("delete", "rmdir"):  # Native code may make it anew.
+                self.changed_by_python.discard(change.path)
 
     def close(self) -> None:
         self._is_closing = True
         with self.session.locked():
             for path, content in self._first_read.items():
-                if self._unseen and not self._is_new(path) and content_of(path) != content:
+                if self._unseen and not self.is_new(path) and content_of(path) != content:
                     before = Before("file", len(content), self._files.snapshot(path, content))
                     self._keep_before(path, before, with_content=False)
         mapped = {

@@ -19,6 +19,7 @@ from tine.objects.model import FIRST_RULES
 
 MAX_CONTENT_BYTES = 16 << 20
 SMALL_FILE_BYTES = 1 << 18
+TEMPORARY = "(temporary)/"  # In the manifest's `native`, this precedes the name of a temporary folder.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,14 @@ class FileSystem:
                 self._engine.surroundings.use(HOME)
                 return "~" + escape_surrogates(path.removeprefix(home))
         return name
+
+    def path(self, name: str) -> str:
+        """Return the path on this machine of a recorded name."""
+        return frames.absolute(name, self._engine.folder)
+
+    def show_to_native_code(self) -> list[str]:
+        """Let native code on this thread find the files as the program does. Return where it then writes."""
+        return []
 
     def add_scratch(self, path: str, is_new: bool = False) -> None:
         """Mark a temporary file or a log, whose changes are no steps. With `is_new` it must not exist yet."""
@@ -130,6 +139,11 @@ class FileSystem:
     def for_native_store(self, path: str) -> str:
         """Return where native code is to keep a file or a folder."""
         return path
+
+    def for_temporary_folder(self, path: str) -> str:
+        """Return the path by which the program is to know a new temporary folder, in which native code may write."""
+        is_native = TEMPORARY + os.path.basename(path) in self._engine.recorded.native
+        return self.for_reading(path) if is_native else path
 
     def redoes_transactions(self) -> bool:
         """Return whether a served statement must be executed after all, if its transaction is left open."""

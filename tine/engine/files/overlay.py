@@ -17,14 +17,18 @@ from typing import IO
 from msgspec import to_builtins
 
 from tine import sandbox
-from tine.engine import frames, lanes
+from tine.engine import lanes
 from tine.engine.engine import Engine
 from tine.engine.exchange import Live, Served
-from tine.engine.files.base import MAX_CONTENT_BYTES, Database, FileChange, FileSystem, content_of, lineage
+from tine.engine.files import view
+from tine.engine.files.base import MAX_CONTENT_BYTES, TEMPORARY, Database, FileChange, FileSystem, content_of, lineage
+from tine.errors import RefusedError
 from tine.objects.ids import blob_id
 from tine.objects.model import Before
 from tine.privacy.credentials import PLACEHOLDER
 from tine.privacy.files import with_credentials_of
+
+_getcwd = os.getcwd  # taken now, before any interceptor replaces it
 
 
 class OverlayFiles(FileSystem):
@@ -37,6 +41,10 @@ class OverlayFiles(FileSystem):
         self._real_folders: dict[str, str] = {}
         self._before_the_fork: Counter[str] = Counter()
         self._restored: dict[str, bytes] = {}
+        self._emptied: set[str] = set()  # The view showed today's files at these paths.
+        self._native = [name for name in engine.recorded.native if not name.startswith(TEMPORARY)]
+        self._view = self._root + engine.folder if self._native else ""
+        self._is_mounted = bool(self._view) and self._make_view()
         if not engine.plan.worker:
             self._restore_all()
 
@@ -47,10 +55,48 @@ class OverlayFiles(FileSystem):
             self._known_as_owned[folder].add(name)
         return self._known_as_owned
 
+    def _make_view(self) -> bool:
+        """Give the overlay the whole working folder, since native code may write anywhere in it."""
+        folder = self._engine.folder
+        if not sandbox.can_confine_files():
+            reason = (
+                "native code wrote files in this run, and without the kernel's help nothing would keep it from that"
+            )
+            raise RefusedError(reason, "replay it on Linux 5.19 or later, and leave TINE_KERNEL unset")
+        if os.path.exists(self._view):  # An earlier process of the run has made it.
+            is_mounted = os.path.ismount(self._view)
+        else:
+            os.makedirs(self._view)
+            is_mounted = view.mount(folder, self._view, self.scratch_folder)
+            if not is_mounted:
+                view.copy(folder, self._view)
+        self._own(folder)
+        return is_mounted
+
+    def show_to_native_code(self) -> list[str]:
+        engine = self._engine
+        if not self._view:
+            return []
+        os.putenv("SQLITE_TMPDIR", self.scratch_folder)
+        for name in (name for name, is_kept in engine.recorded.native.items() if not is_kept):
+            engine.recorder.note(f"native code finds {name} as it is now, since the recording could not keep it")
+        tops = sorted({name.partition("/")[0] for name in self._native})
+        names = ", ".join(tops[:5]) + (f" and {len(tops) - 5} more" if tops[5:] else "")
+        if self._is_mounted and view.put_in_place(engine.folder, self._view, engine.plan.store):
+            engine.recorder.note(f"native code finds {names} in an overlay mount of the working folder")
+            sandbox.keep_broker_in(lambda: self.as_seen(_getcwd()))
+        else:
+            if engine.plan.allow_effects:
+                reason = "this machine allows no mount, so an allowed effect would reach only a copy of the folder"
+                engine.refuse(reason, "leave out --allow-effects, or rerun where user namespaces are allowed")
+            engine.recorder.note(f"native code finds {names} in a copy of the working folder, by relative paths only")
+            os.chdir(self._view)
+        return [self._view]
+
     def _restore_all(self) -> None:
         engine = self._engine
         for name, before in sorted(engine.recorded.before.items()):
-            path, content = self._absolute(name), None
+            path, content = self.path(name), None
             if before.content:
                 content = self._restored[path] = engine.playback.source.blob(before.content)
                 if PLACEHOLDER.encode() in content and not engine.is_strict:
@@ -118,13 +164,13 @@ class OverlayFiles(FileSystem):
         for name, content in self._engine.recorded.made.items():
             after, _, path = name.partition(" ")
             if after == str(count):
-                self._restore(self._absolute(path), Before("file"), self._engine.playback.source.blob(content))
+                self._restore(self.path(path), Before("file"), self._engine.playback.source.blob(content))
                 self._engine.recorder.describe("made", content, name)
         for name, found in self._engine.recorded.found.items():
             after, _, path = name.partition(" ")
             if after == str(count):
-                if not os.path.lexists(self.for_reading(self._absolute(path))):
-                    self._restore(self._absolute(path), found, None)
+                if not os.path.lexists(self.for_reading(self.path(path))):
+                    self._restore(self.path(path), found, None)
                 self._engine.recorder.describe("found", to_builtins(found), name)
 
     def append(self, path: str, data: memoryview, write: Callable[[memoryview], int | None], is_recorded: bool) -> int:
@@ -189,7 +235,7 @@ class OverlayFiles(FileSystem):
         if path not in self._restored:
             return False
         with self._engine.locked():
-            real = self._engine.credentials.file(path, content_of(path))
+            real = self._engine.credentials.file(path, sandbox.unconfined(partial(content_of, path)))
         return real != self._restored[path] and blob_id(real) not in {
             step.input for step in self._engine.playback.steps
         }
@@ -237,6 +283,12 @@ class OverlayFiles(FileSystem):
         path = self._resolved(path)
         copy = self._root + path
         with suppress(OSError):
+            if self._view and copy.startswith(self._view + os.sep):
+                if os.path.realpath(os.path.dirname(copy)) != os.path.dirname(copy):  # It leads to the real files.
+                    return
+                if path not in self._emptied:
+                    self._emptied.add(path)
+                    _remove(copy)
             if before.kind != "absent" or not self._owns(path):
                 os.makedirs(copy if before.kind == "folder" else os.path.dirname(copy), exist_ok=True)
             if before.kind == "file":
@@ -263,5 +315,9 @@ class OverlayFiles(FileSystem):
         names = dict.fromkeys([*real, *sorted(owned)])
         return [name for name in names if name not in owned or os.path.lexists(f"{self._root}{folder}/{name}")]
 
-    def _absolute(self, name: str) -> str:
-        return frames.absolute(name, self._engine.folder)
+
+def _remove(place: str) -> None:
+    if os.path.isdir(place) and not os.path.islink(place):
+        shutil.rmtree(place)
+    elif os.path.lexists(place):
+        os.unlink(place)
