@@ -9,11 +9,15 @@ import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
+from tine.capture import hooks
 from tine.capture.files.fanotify import OwnChanges
+from tine.capture.files.patches import WRITING
 from tine.capture.files.tracker import MAX_STORE_BYTES, FileTracker
 from tine.engine.files.base import TEMPORARY, content_of, is_within, lineage
 from tine.engine.files.view import is_installed
@@ -24,6 +28,7 @@ _MAX_ENTRIES = 5000
 # Equal data gives equal bytes in these formats. A table that is a folder gives its parts made-up names.
 _EXPORT = re.compile(r"(?!.*[0-9a-f-]{16}).*\.(parquet|arrow|feather|csv|tsv|jsonl|ndjson|npy)")
 _MEDIA = re.compile(r".*\.(png|jpe?g|gif|webp|ico|pdf|mp[34]|wav|woff2?|ttf|zip|gz|whl|so|py|tine)", re.IGNORECASE)
+_SQLITE = b"SQLite format 3\0"
 _SQLITE_COMPANION = re.compile(r"-(journal|wal|shm|mj\w+)$")
 _REMEDY = "to have its writes compared, open and use it only inside a @tine.tool"
 
@@ -55,6 +60,7 @@ class NativeWrites(Part):
             self._set_aside()
             self._tracker.catch_up, self._tracker.on_new_folder = self._catch_up, self._kernel.watch
             self.session.around_steps(self._catch_up)
+            hooks.on_audit("open", self._opened_by_python)
 
     def close(self) -> None:
         with self.session.locked():
@@ -107,9 +113,9 @@ class NativeWrites(Part):
                 self._note(path)
 
     def _note(self, path: str) -> None:
-        tracker, main_file = self._tracker, _SQLITE_COMPANION.sub("", path)
-        is_known = path in self._changed or main_file in self._accounted_for or main_file in tracker.changed_by_python
-        if is_known or is_installed(path) or tracker.is_kept_whole(path):
+        tracker = self._tracker
+        is_known = path in self._changed or path in self._accounted_for or path in tracker.changed_by_python
+        if is_known or is_installed(path) or tracker.is_kept_whole(path) or self._may_be_of_sqlite3(path):
             return
         if temporary := tracker.temporary.root_of(path):
             self._report(TEMPORARY + os.path.basename(temporary), is_kept=True)
@@ -117,6 +123,19 @@ class NativeWrites(Part):
             self._changed.add(path)
             self._report(self._files.name(path), self._keep(path))
             self._note_export(path, None)
+
+    def _may_be_of_sqlite3(self, path: str) -> bool:
+        """That module has a boundary, and writes to whatever database a statement names."""
+        if "_sqlite3" not in sys.modules:
+            return False
+        database = _SQLITE_COMPANION.sub("", path)
+        is_one = os.path.isfile(database) and content_of(database, len(_SQLITE)) in (b"", _SQLITE)
+        return is_one or database in self._tracker.changed_by_python
+
+    def _opened_by_python(self, session: Session, path: Any, mode: Any, flags: int) -> None:
+        if flags & WRITING and not isinstance(path, int):
+            with session.locked():
+                self._accounted_for.add(os.path.realpath(os.fsdecode(path)))
 
     def _report(self, name: str, is_kept: bool) -> None:
         if not self._has_gap:

@@ -114,7 +114,7 @@ class FileTracker(Part):
 
     def before_connecting(self, path: str) -> None:
         """A program may set a database up only if its file is missing."""
-        self.changed_by_python.add(path)
+        self.changed_by_python.add(os.path.realpath(path))
         if not (self.session.has_first_rules or self._files.is_scratch(path)):
             if not os.path.exists(self._files.for_reading(path)):
                 self.before_changing(path)
@@ -167,7 +167,7 @@ class FileTracker(Part):
     ) -> None:
         """Call this before each attempt, since a replay must find what the recording found even where that failed."""
         self.catch_up()
-        self.changed_by_python.add(path)
+        self.changed_by_python.update((path, os.path.realpath(path)))
         if not self._files.is_scratch(path):
             (self._housekeeping.add if self._files.housekeeping.covers(path) else self._housekeeping.discard)(path)
         if not appends:
