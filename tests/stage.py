@@ -44,6 +44,7 @@ class Stage(ThreadingHTTPServer):
         self.hits = []
         self.routes = {}  # path: a function of the handler and the hit
         self.before_answering = []  # such functions, which take the next model calls in turn
+        self.next_move = next_move
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -116,7 +117,7 @@ class Handler(BaseHTTPRequestHandler):
             return stage.before_answering.pop(0)(self, hit)
         if provider:
             model = provider.model(self.path, document)
-            answer = next_move(model, provider.messages(document), provider.tools(document))
+            answer = stage.next_move(model, provider.messages(document), provider.tools(document))
             answer.model, answer.usage = model, Usage(1000, 100)
             content_type, body = provider.write_answer(answer, self.path, document)
             body = body.replace(b"resp_tine", b"resp_real")  # A provider holds its responses, unlike made-up ones.

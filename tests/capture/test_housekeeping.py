@@ -24,7 +24,7 @@ def cached(key, compute):
 def migrate(columns):
     with sqlite3.connect("shop.db") as db:
         db.execute("create table t(a, b, c, d)")
-        for column in sorted(columns, key=lambda _: os.urandom(4)):
+        for column in sorted(columns, key=lambda _: os.urandom(16)):
             if not db.execute("select 1 from sqlite_master where type = 'index' and name = ?", [column]).fetchone():
                 db.execute(f"create index {column} on t({column})")
 def announce(*words):
@@ -32,6 +32,12 @@ def announce(*words):
     threads = [threading.Thread(target=print, args=[word]) for word in words]
     for thread in threads[:: -1 if (HOME / "other order").exists() else 1]:
         thread.start(), thread.join()
+def draw(size): return os.urandom(size).hex()
+def connect(foreign_keys):
+    db = sqlite3.connect("shop.db")
+    assert db.execute("PRAGMA journal_mode=WAL").fetchone() == ("wal",)
+    db.execute(f"pragma foreign_keys = {foreign_keys}")
+    return db
 class Client:
     def __init__(self): self.connection = object()
     def charge(self, cents): return os.system(f"echo {cents} >> ledger")
@@ -47,7 +53,7 @@ def library(project, monkeypatch):
 
 
 def test_a_librarys_key_file_is_listed_and_neither_stored_nor_a_step(project):
-    run = project.record("import acme; acme.save(acme.HOME / '.config/acme/id', os.urandom(9).hex().encode())")
+    run = project.record("import acme; acme.save(acme.HOME / '.config/acme/id', os.urandom(16).hex().encode())")
     key = (project.folder.parent / ".config/acme/id").read_bytes()
     assert run.steps == [] and key not in project.stored()
     assert run.coverage.housekeeping == {"~/.config/acme": "a library's settings"}
@@ -160,3 +166,24 @@ def test_the_order_in_which_a_librarys_threads_print_may_differ_and_what_they_pr
     assert replay.verdict == "equivalent" and "threads printed" in replay.findings[-1]
     project.edit("done", "failed")
     project.diverged(run)
+
+
+def test_a_librarys_short_random_names_are_replayed_and_its_keys_are_not(project):
+    run = project.record("import acme; post('/pay', acme.draw(6))")
+    project.exact(run)
+    for size in (1, 12, 32):
+        project.diverged(project.record(f"import acme; post('/pay', [acme.draw({size}) for _ in range(8)])"))
+
+
+def test_a_pool_may_open_more_connections_and_what_it_sets_on_them_is_compared(project):
+    run = project.record("""
+        import acme
+        pool = [acme.connect("on") for _ in range(1)]
+        pool[-1].execute("create table paid(cents)")
+    """)
+    assert [step.name for step in run.steps] == ["create shop.db"]
+    project.exact(run)
+    project.edit("range(1)", "range(3)")
+    assert run.replay().verdict == "equivalent"
+    project.edit('"on"', '"off"')
+    assert "foreign_keys" in project.diverged(run).diff[0].path

@@ -270,3 +270,16 @@ def test_a_rerun_does_not_repeat_what_a_constructor_writes(project):
     """)
     assert run.coverage.boundaries["sqlite3"] == "gap"
     assert "tine blocked" in run.rerun().outcome.exception and query(project, "select * from visits") == [1]
+
+
+def test_a_savepoint_with_a_random_name_is_known_by_its_place(project):
+    run = project.record("""
+        import sqlite3
+        db = sqlite3.connect("shop.db", isolation_level=None)
+        outer, inner = (f"toolkit_{os.urandom(16).hex()}" for _ in range(2))
+        db.execute(f"SAVEPOINT {outer};"), db.execute("create table paid(cents)"), db.execute(f'savepoint "{inner}"')
+        db.execute(f"ROLLBACK TO SAVEPOINT {inner};"), db.execute(f"RELEASE {outer}")
+    """)
+    project.exact(run)
+    project.edit("SAVEPOINT {inner}", "SAVEPOINT {outer}")
+    assert project.diverged(run).step == 4

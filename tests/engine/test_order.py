@@ -226,3 +226,101 @@ def test_call_outlasts_threads_that_took_a_lock_in_another_order(project):
     assert len(run.steps[-1].parents) == 2
     project.edit("0, 0.5, 2", "0.8, 0.3, 0")
     assert "order relaxed" in project.exact(run).notes[0]
+
+
+SHARED_WORKERS = {
+    "aiosqlite": """
+        import aiosqlite
+        async def start():
+            global db
+            db = await aiosqlite.connect("shop.db", isolation_level=None)
+            await db.execute("create table paid(who, what)")
+        async def save(who, what): await db.execute("insert into paid values (?, ?)", [who, what])
+        async def stop(): await db.close()
+    """,
+    "pool": """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1)
+        async def save(who, what): await asyncio.wrap_future(pool.submit(post, "/pay", [who, what]))
+    """,
+    "anyio": """
+        import anyio
+        async def start(): anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+        async def save(who, what): await anyio.to_thread.run_sync(post, "/pay", [who, what])
+    """,
+}
+TWO_TASKS = """
+        async def customer(who, turn, done):
+            await turn.wait()
+            for what in ("order", "refund"):
+                await save(who, what)
+            done.set()
+        async def main():
+            await start()
+            first, second, last = asyncio.Event(), asyncio.Event(), asyncio.Event()
+            turns = [(first, second), (second, last)][::1]
+            first.set()
+            await asyncio.gather(customer("ada", *turns[0]), customer("bo", *turns[1]))
+            await stop()
+        asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("worker", SHARED_WORKERS)
+def test_a_worker_that_serves_many_tasks_keeps_only_the_order_of_each(project, worker):
+    defaults = "\n        import asyncio\n        async def start(): pass\n        async def stop(): pass"
+    run = project.record(defaults + SHARED_WORKERS[worker] + TWO_TASKS)
+    project.edit("[::1]", "[::-1]")
+    project.exact(run)
+    project.edit('"order", "refund"', '"refund", "order"')
+    assert "before this one" in project.diverged(run).reason
+
+
+def test_a_blocking_call_in_a_task_waits_for_a_slower_thread(project):
+    run = project.record("""
+        import asyncio, threading
+        THREAD, TASK = 0, 1
+        def save():
+            threading.Event().wait(THREAD)
+            post("/save", 1)
+        async def main():
+            threading.Thread(target=save).start()
+            threading.Event().wait(TASK)
+            post("/pay", 1)
+        asyncio.run(main())
+    """)
+    assert len(run.steps[1].parents) == 1
+    project.edit("0, 1", "0.3, 0")
+    project.exact(run)
+
+
+def test_a_blocking_call_past_the_fork_leaves_the_order_of_other_tasks_alone(project):
+    project.stage.routes["/slow"] = lambda handler, hit: (time.sleep(0.5), handler.reply({}))
+    project.stage.routes["/slower"] = lambda handler, hit: (time.sleep(1), handler.reply({}))
+    run = project.record("""
+        import asyncio, httpx2
+        heard, asked = [], asyncio.Event()
+        async def fetch(client, path):
+            await client.get(STAGE + path)
+            heard.append(path)
+        async def second(client):
+            await fetch(client, "/slow")
+        async def report(client):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fetch(client, "/slower"))
+                group.create_task(second(client))
+            await client.post(f"{STAGE}/report", json=heard)
+            asked.set()
+        async def blocking():
+            await asked.wait()
+            ask("Anything else?")
+        async def main():
+            async with httpx2.AsyncClient() as client:
+                await asyncio.gather(report(client), blocking())
+        asyncio.run(main())
+    """)
+    # The blocking call now comes while the answer to /slower is held for that to /slow.
+    project.edit('    await fetch(client, "/slow")', '    await asyncio.sleep(0.2)\n    await fetch(client, "/slow")')
+    project.edit("await asked.wait()", "await asyncio.sleep(0.1)")
+    branch = run.fork(4, model="stern").rerun()
+    assert branch.status == "complete" and [hit.json["model"] for hit in project.stage.hits] == ["stern"]

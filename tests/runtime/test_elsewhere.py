@@ -1,6 +1,8 @@
 """A recording replays in another folder, with another home, and a change is still caught there."""
 
+import json
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -169,3 +171,41 @@ def test_a_divergence_of_unchanged_code_names_the_library_and_the_missing_cache(
     divergence = project.diverged(run)
     assert [(change.name, change.detail) for change in divergence.changed] == [("~/vocabulary", "missing")]
     assert (divergence.cause, divergence.hint) == ("data", "the call came through tokenizer:3")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_file_that_the_model_names_in_full_is_the_replays_own(project, move, stream):
+    def name_the_file(handler, hit):
+        path = str(project / "notes.txt")
+        if not stream:
+            return handler.reply({"choices": [{"message": {"content": path}}]})
+        events = ({"choices": [{"delta": {"content": path[at : at + 7]}}]} for at in range(0, len(path), 7))
+        handler.stream(f"data: {json.dumps(event)}\n\n".encode() for event in events)
+
+    project.stage.before_answering.append(name_the_file)
+    (project / "notes.txt").write_text("10")
+    run = project.record(f"""
+        question = {{"model": "kind", "stream": {stream}, "messages": [{{"role": "user", "content": os.getcwd()}}]}}
+        events = [json.loads(line.removeprefix("data: ")) for line in post("/v1/chat/completions", question).splitlines() if line]
+        path = "".join(event["choices"][0]["delta" if {stream} else "message"]["content"] for event in events)
+        post("/pay", open(path).read())
+        with open(path, "w") as file: file.write("0")
+    """)
+    project.exact(run)
+    recorded_in, run = project.folder, move(run)
+    shutil.rmtree(recorded_in)
+    replay = run.replay(trust=True)
+    assert (replay.verdict, replay.divergence) == ("equivalent", None)
+
+
+def test_a_file_that_a_child_names_in_full_is_the_replays_own(project, move):
+    (project / "notes.txt").write_text("10")
+    run = project.record("""
+        import subprocess
+        path = subprocess.check_output("ls $(pwd)/*.txt", shell=True).decode().strip()
+        ask(f"{path}: {open(path).read()}")
+    """)
+    run = move(run)
+    assert run.replay(trust=True).verdict == "equivalent"
+    (project / "notes.txt").write_text("99")
+    assert run.replay(trust=True).verdict == "diverged"

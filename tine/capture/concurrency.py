@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import nullcontext
 from contextvars import Context
 from functools import partial
 from itertools import takewhile
@@ -10,7 +11,7 @@ from typing import Any
 from tine.capture import completion
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.engine import lanes
-from tine.engine.session import Session, current_recorded
+from tine.engine.session import Session, current_recorded, current_unless_first_rules
 
 
 def _in_new_lane(function: Function, named_after: Any, is_thread: bool = False) -> Function:
@@ -89,7 +90,33 @@ def _spawn_in_trio(original: Function) -> Function:
     return spawn_impl
 
 
+def _run_in_anyio(original: Function) -> Function:
+    async def run_sync(*arguments: Any, **options: Any) -> Any:
+        # The job gets a copy of the task's context, and a task enters its own lane only when it is first asked for it.
+        lanes.current()
+        return await original(*arguments, **options)
+
+    return run_sync
+
+
+def _execute_in_aiosqlite(original: Function) -> Function:
+    """One thread runs the statements of all tasks. Each belongs to the task that awaits it."""
+
+    async def execute(connection: Any, function: Function, /, *arguments: Any, **options: Any) -> Any:
+        session = current_unless_first_rules()
+
+        def run() -> Any:
+            with lanes.entered(session.lane) if session else nullcontext():
+                return function(*arguments, **options)
+
+        return await original(connection, run)
+
+    return execute
+
+
 BOUNDARIES = [
+    Boundary("order", "anyio.to_thread", lambda module: [Patch(module, "run_sync", _run_in_anyio)]),
+    Boundary("order", "aiosqlite.core", lambda module: [Patch(module.Connection, "_execute", _execute_in_aiosqlite)]),
     Boundary("order", "trio._core._run", lambda module: [Patch(module.Runner, "spawn_impl", _spawn_in_trio)]),
     Boundary("order", threading.__name__, lambda module: [Patch(module.Thread, "start", _start)]),
     Boundary("order", "asyncio.base_events", lambda module: [Patch(module.BaseEventLoop, "create_task", create_task)]),

@@ -83,7 +83,9 @@ class Variables(Part):
         for name, value in self._assigned_earlier.items():
             if name not in recorded:
                 self.session.uncompared(f"{name}, which {child} inherits, and which was set before the run began")
-            elif recorded[name] != (value and escape_surrogates(self.session.credentials.variable(name, value))):
+            elif recorded[name] != (
+                value and escape_surrogates(self.session.credentials.variable_to_restore(name, value))
+            ):
                 changed.add(name)
         return changed
 
@@ -117,7 +119,7 @@ class Variables(Part):
             self._seen.add((name, value))
 
             def scrubbed() -> str | None:
-                return value and escape_surrogates(session.credentials.variable(name, value))
+                return value and escape_surrogates(session.credentials.variable_to_restore(name, value))
 
             if name in self.from_dotenv and value is not None:
                 session.describe("dotenv", scrubbed, name)

@@ -1,4 +1,4 @@
-"""`random` and UUIDs. What is meant to be unguessable (`secrets`, `os.urandom`) is never stored."""
+"""`random` and UUIDs. What is meant to be unguessable (`secrets`, keys and nonces) is never stored."""
 
 import base64
 import os
@@ -12,9 +12,11 @@ from typing import Any
 from tine.capture.boundary import Boundary, Function, Patch, where_present
 from tine.capture.reads import read, reader
 from tine.engine import frames, lanes
-from tine.engine.session import current_recorded
+from tine.engine.session import current_recorded, current_unless_first_rules
 
 _urandom = os.urandom
+# A library's name or id, such as a ULID, takes a number of bytes between these. A password may be drawn byte by byte.
+_SHORTEST_NAME, _SHORTEST_NONCE = 4, 12
 # Once the program has seeded the shared generator, its numbers follow from the code. Serving recorded ones would then
 # hide a changed seed.
 _is_seeded = False
@@ -92,8 +94,9 @@ def _seed_of_new_generator(original: Function) -> Function:
 
 def _urandom_for_uuids(original: Function) -> Function:
     def urandom(size: int, /) -> Any:
-        if frames.package_of(sys._getframe(1)) == "uuid":
-            value = read(f"uuid {size}", partial(fresh_bits, size))
+        who = frames.package_of(sys._getframe(1))
+        if who == "uuid" or _makes_a_name(who, size):
+            value = read(f"{'uuid' if who == 'uuid' else 'name'} {size}", partial(fresh_bits, size))
             return original(size) if value is None else value.to_bytes(size)
         if (session := current_recorded()) and reader() == frames.OWN:
             remedy = "a replay draws other bytes; draw them in a @tine.tool if they may be stored"
@@ -101,6 +104,12 @@ def _urandom_for_uuids(original: Function) -> Function:
         return original(size)
 
     return urandom
+
+
+def _makes_a_name(who: str, size: int) -> bool:
+    is_library = who not in (frames.OWN, "tine") and who not in sys.stdlib_module_names
+    is_short = isinstance(size, int) and _SHORTEST_NAME <= size < _SHORTEST_NONCE
+    return is_library and is_short and current_unless_first_rules() is not None
 
 
 def _entropy(original: Function) -> Function:

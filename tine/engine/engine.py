@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from msgspec import structs, to_builtins
 
 from tine import entry_points
-from tine.engine import frames, lanes, redaction, stubs, telemetry
+from tine.engine import frames, lanes, moved_folders, redaction, stubs, telemetry
 from tine.engine.aws import signed_again
 from tine.engine.budget import Budget, usage_near
 from tine.engine.call import Call, Reply, http_call
@@ -23,6 +23,7 @@ from tine.engine.events import (
     Done,
     Doubted,
     Edited,
+    Loosened,
     Missed,
     Raised,
     Stopped,
@@ -278,7 +279,8 @@ class Engine:
                 self.closed, self.detached = True, self.is_live
 
     def _missing_files(self) -> list[str]:
-        only_read = (name for name in self.recorded.files if name not in self.recorded.before)
+        at_hand = {*self.recorded.before, *(self.recorded.carried if self.is_strict else ())}
+        only_read = (name for name in self.recorded.files if name not in at_hand)
         return [name for name in only_read if not os.path.exists(frames.absolute(name, self.folder))]
 
     def _keep_surrounding(self, value: str, kind: str) -> None:
@@ -351,7 +353,7 @@ class Engine:
             pending = self.recorder.begin(query.call, lane, site)
             self._heard(query.call, reply)
             self.recorder.commit(pending, reply)
-            return self._serve(reply, pending.slot)
+            return self._serve(self._with_folders_of_here(call, reply, query.position), pending.slot)
         except TineError as error:  # The program must not mistake it for an error of the call.
             self.stop(refusal(error, site))
 
@@ -365,7 +367,14 @@ class Engine:
         self.recorder.append(Done(slot, id_, step, kept=n))
         if call.provider:
             self.recorder.set_delta_base(partial(self.playback.source.blob, step.input))
+        reply = self._with_folders_of_here(call, reply, n)
         return self._serve(reply, slot, n, partial(lane.finished, id_, frozenset(step.parents)))
+
+    def _with_folders_of_here(self, call: Call, reply: Reply, n: int) -> Reply:
+        reply, kinds = moved_folders.in_answer(call, reply, self.surroundings)
+        for kind in kinds:
+            self.recorder.append(Loosened(n, kind))
+        return reply
 
     def _go_live(self, query: Query, lane: Lane, site: str | None) -> Live:
         call = self._prepared(query)

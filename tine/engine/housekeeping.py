@@ -19,16 +19,19 @@ from tine.engine.reads import Order
 from tine.objects.ids import blob_id
 from tine.objects.model import FIRST_RULES
 
-_FOLDERS = {
-    "a library's cache": ("~/.cache", "$XDG_CACHE_HOME", "~/Library/Caches"),
-    "a library's settings": ("~/.config", "$XDG_CONFIG_HOME"),
-}
+_CACHES = ("~/.cache", "$XDG_CACHE_HOME", "~/Library/Caches")
+_FOLDERS = {"a library's cache": _CACHES, "a library's settings": ("~/.config", "$XDG_CONFIG_HOME")}
 # These keep no database of their own, so one that only they have opened is the program's.
 _DATABASE_TOOLKITS = {"aiosqlite", "dataset", "django", "peewee", "pony", "sqlalchemy", "sqlite_utils", "sqlmodel"}
 # These libraries keep their own files elsewhere.
 _PRESETS = {
     "crewai": ("~/.local/share", "$XDG_DATA_HOME", "~/Library/Application Support", "~/.crewai"),
     "dspy": ("~/.dspy_cache",),
+}
+# These keep what they download elsewhere.
+_DOWNLOADS = {
+    "aider": ("~/.aider/caches",),
+    "tiktoken": ("$TMPDIR/data-gym-cache", "$TIKTOKEN_CACHE_DIR", "$DATA_GYM_CACHE_DIR"),
 }
 
 
@@ -86,12 +89,17 @@ class Housekeeping:
             order.happened(checksum)
         return checksum != recorded
 
-    def look_up(self, question: Any, real: Callable[[], Any], *, keep: Callable[[Any], bool]) -> Any:
-        """Return the recorded answer to a question, or else the real one. That is recorded if `keep` says so."""
+    def look_up(
+        self, question: Any, real: Callable[[], Any], *, keep: Callable[[Any], bool], is_constant: bool = False
+    ) -> Any:
+        """Return the recorded answer to a question, or else the real one. That is recorded if `keep` says so.
+
+        With `is_constant` one answer serves, however often the question is asked.
+        """
         with self._engine.locked():
             asked = blob_id(values.Encoder(compared=True).dumps(question))[:32]
             self._look_ups[asked] += 1
-            key = f"{asked} {self._look_ups[asked]}"
+            key = f"{asked} {1 if is_constant else self._look_ups[asked]}"
             if key in self._engine.recorded.looked_up:
                 return values.loads(self._engine.playback.source.blob(self._engine.recorded.looked_up[key]))
         answer = real()
@@ -108,13 +116,34 @@ def _temporary_folder() -> str:
     return getattr(sys.modules.get("tempfile"), "tempdir", None) or os.environ.get("TMPDIR", "/tmp")
 
 
+def movable_folders() -> dict[str, str]:
+    """Return the folders that each machine may put elsewhere, by the variable that does so."""
+    usual = {"XDG_CACHE_HOME": "~/.cache", "XDG_CONFIG_HOME": "~/.config"}
+    found = {f"${name}": os.environ.get(name) or os.path.expanduser(place) for name, place in usual.items()}
+    return {name: os.path.normpath(place) for name, place in (found | {"$TMPDIR": _temporary_folder()}).items()}
+
+
+def is_in_a_cache(path: str, libraries: list[str]) -> bool:
+    places = [*_CACHES, *(place for name in libraries for place in _DOWNLOADS.get(name, ()))]
+    return bool(libraries) and any(path.startswith(_expanded(place) + os.sep) for place in places)
+
+
+def is_in_a_preset(path: str, libraries: list[str]) -> bool:
+    return any(path.startswith(_expanded(place) + os.sep) for name in libraries for place in _PRESETS.get(name, ()))
+
+
+def _expanded(place: str) -> str:
+    return os.path.normpath(os.path.expandvars(os.path.expanduser(place.replace("$TMPDIR", _temporary_folder()))))
+
+
 def _folders(libraries: list[str]) -> Iterator[tuple[str, str]]:
     places = [(place, why) for why, each in _FOLDERS.items() for place in each]
     if _DATABASE_TOOLKITS.issuperset(libraries):
         places = []
     places += [(place, f"{name}'s own files") for name in libraries for place in _PRESETS.get(name, ())]
+    places += [(place, f"{name}'s downloads") for name in libraries for place in _DOWNLOADS.get(name, ())]
     for place, why in places:
-        yield os.path.normpath(os.path.expandvars(os.path.expanduser(place))), why
+        yield _expanded(place), why
     for name in libraries:
         for place in getattr(sys.modules.get(name), "__path__", ()):
             yield place, f"{name}'s own files"

@@ -34,6 +34,7 @@ class Sequencer:
         self._next = 0
         self._relaxed = False
         self._held: list[int | None] = []  # The answers of these steps await their turn.
+        self._looks = 0  # How often a held answer has looked whether its turn has come.
         self._lanes: dict[int | None, Lane] = {}
         self._busy: dict[int, tuple[Lane, float]] = {}  # By thread, the lane that just got an answer, and until when.
 
@@ -65,11 +66,14 @@ class Sequencer:
             yield from self._wait_for_sleeps(n)
 
     def wait_for_others(self, wait: Callable[[], Wait[bool]]) -> Wait[None]:
-        """Wait for other lanes. A held answer may be what stalls them, so the order gives way before this wait does."""
-        was_relaxed = self._relaxed
+        """Wait for other lanes. A held answer may be what stalls them, so the order gives way before this wait does.
+
+        That is no use to a task whose loop this very wait has blocked, and which so has not looked for its turn.
+        """
+        was_relaxed, looks = self._relaxed, self._looks
         if (yield from wait()) or was_relaxed:
             return
-        if self._held and not self._relaxed:
+        if self._held and self._looks > looks and not self._relaxed:
             self._give_up(self._held[0])
         if self._relaxed:
             yield from wait()
@@ -92,6 +96,7 @@ class Sequencer:
         self.relax()
 
     def _is_due(self, n: int | None) -> bool:
+        self._looks += 1
         return self._relaxed or not self._turns[n] or self._turns[n][0] == self._next
 
     def _take(self, n: int | None) -> None:

@@ -44,7 +44,7 @@ from tine.store.store import Batch, now
 Write = Callable[[Callable[[Batch], None]], object]  # It commits a transaction.
 Field = Literal[
     "appended", "arguments", "before", "begins", "code", "command", "dotenv", "files", "folder", "harness", "hash_seed",
-    "declared", "found", "housekeeping", "launch", "looked_up",
+    "carried", "declared", "found", "housekeeping", "launch", "looked_up",
     "made", "native", "packages", "plugins", "python", "redact", "redacted", "stdin_ended",
     "surroundings", "terminals", "timezone", "unsettled", "variables",
 ]  # fmt: skip

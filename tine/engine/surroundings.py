@@ -56,6 +56,14 @@ class Surroundings:
             self.known[value] = kind
             self._keep(value, kind)
 
+    def moved(self) -> dict[str, tuple[str, str]]:
+        """Return, for each recorded folder that is another one here, its kind and that other one."""
+        return {
+            value: (kind, escape_surrogates(self._here[kind]))
+            for value, kind in self.known.items()
+            if kind in (FOLDER, HOME) and escape_surrogates(self._here[kind]) not in (value, os.sep)
+        }
+
     def homes(self) -> Iterator[str]:
         """Yield this machine's home folder, and then those of the recording."""
         yield self._here[HOME]

@@ -43,8 +43,7 @@ class Waiting(Generic[T]):
     def block(self) -> T:
         has_company: Any = None
         while self._advance(has_company):
-            # A blocking call inside a task holds up every task that it could be waiting for.
-            has_company = threading.active_count() > 1 and lanes.running_task() is None
+            has_company = threading.active_count() > 1  # Inside a task, this holds up all other tasks.
             sleep(0.0002)
         return self._result
 

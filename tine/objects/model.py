@@ -170,6 +170,7 @@ class Manifest(Value, frozen=True):
     code: dict[str, Id] = field(default_factory=dict)
     files: dict[str, Id] = field(default_factory=dict)
     before: dict[str, Before] = field(default_factory=dict)
+    carried: dict[str, Id] = field(default_factory=dict)  # what stands in for a file that a replay's machine lacks
     made: dict[str, Id] = field(default_factory=dict)  # "N path": what was read after N child processes and tools
     found: dict[str, Before] = field(default_factory=dict)  # "N path": what was there then, and was only looked at
     native: dict[str, bool] = field(default_factory=dict)  # what native code changed, and whether it is kept as it was
@@ -250,6 +251,7 @@ class RunRecord(Value, frozen=True):
         named += [(role, getattr(self.outcome, role)) for role in ending]
         named += [(f"earlier {path}", before.content) for path, before in sorted(self.manifest.before.items())]
         named += [(f"made {path}", id_) for path, id_ in sorted(self.manifest.made.items())]
+        named += [(f"carried {path}", id_) for path, id_ in sorted(self.manifest.carried.items())]
         named += [(f"look-up {key}", id_) for key, id_ in sorted(self.manifest.looked_up.items())]
         harness = self.manifest.harness or Harness()
         named += [(f"folder {path}", id_) for path, id_ in sorted(harness.files.items())]

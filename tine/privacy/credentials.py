@@ -21,7 +21,7 @@ from tine.objects.exchange import Headers, Request, Response, decoded, header, w
 from tine.objects.model import CURRENT_RULES, FIRST_RULES
 from tine.privacy.commands import scrub_command, scrub_input
 from tine.privacy.documents import Scrubber, is_json
-from tine.privacy.files import may_hold_credentials, scrub_file, scrub_lone_value
+from tine.privacy.files import may_hold_credentials, scrub_file, scrub_lone_value, without_random_words
 from tine.privacy.known_values import PLACEHOLDER as PLACEHOLDER
 from tine.privacy.known_values import KnownValues, all_spellings
 from tine.privacy.secret_patterns import (
@@ -57,6 +57,7 @@ class Credentials:
         self._scrubber = Scrubber(self.known)
         for name, value in environ.items():
             self.variable(name, value)
+            self.known.learn_unsigned(value.encode(errors="surrogatepass"))
         self.known.keep_for_good()
 
     def hide(self, value: str) -> str:
@@ -103,6 +104,13 @@ class Credentials:
             value = scrub_command([value], self._scrubber)[0]
         return self.text(self._scrubber.text(value, is_settings=True))
 
+    def variable_to_restore(self, name: str, value: str) -> str:
+        """As `variable`, but a JWT keeps its claims, which the program may read."""
+        scrubbed, plain = self.variable(name, value), value.encode(errors="surrogatepass")
+        claims = next(iter(self._claims_to_keep(plain)), "")
+        is_whole = claims and value.startswith(claims) and scrubbed.startswith(PLACEHOLDER)
+        return claims + scrubbed if is_whole and name not in self._declared else scrubbed
+
     def command(self, words: Sequence[str]) -> list[str]:
         scrubbed = scrub_command([*map(self.known.in_text, words)], self._scrubber)
         if self.redactor:
@@ -123,10 +131,17 @@ class Credentials:
         All of a harness's folder is read, so there only settings files and key files count.
         """
         if may_hold_credentials(path) or not of_harness:
+            self.known.learn_unsigned(content)
             self.search_file(path, content)
 
     def file(self, path: str, content: bytes) -> bytes:
         return self.body((), self.search_file(path, content), search_fields=False)
+
+    def shape(self, path: str, content: bytes) -> bytes | None:
+        """Return a settings file without anything that may be a secret, or None if it is no text."""
+        anew = Credentials({})  # These credentials know each JWT already, by a placeholder without its claims.
+        anew.known.public_parts = self._claims_to_keep(content)
+        return without_random_words(self.body((), anew.search_file(path, content), search_fields=False))
 
     def model_settings(self, settings: Iterator[tuple[str, str]], body: bytes) -> bytes:
         """Scrub the fields of a model's request that the model does not read, such as a hosted MCP server's token."""
@@ -148,9 +163,7 @@ class Credentials:
     def response(self, response: Response, body: bytes, search_fields: bool, name: str = "") -> tuple[Response, bytes]:
         """`name` is that of the step, which may say what an answer of one word is."""
         plain = decoded(response.headers, body)
-        # A program may read the expiry of the token that it is given. Claims can be personal data, though.
-        keeps_claims = search_fields and self.rules != FIRST_RULES and not self.redactor
-        self.known.public_parts = set(_harmless_claims(plain, self.known)) if keeps_claims else ()
+        self.known.public_parts = self._claims_to_keep(plain) if search_fields else ()
         try:
             response = replace(response, headers=self._headers(response.headers), reason=self.text(response.reason))
             if search_fields:
@@ -175,6 +188,10 @@ class Credentials:
     def part(self, data: bytes, as_json: bool) -> bytes:
         """Search a part of a body that is too large to hold, or that has not ended yet."""
         return self._searched((), data, as_json=as_json)
+
+    def _claims_to_keep(self, body: bytes) -> set[str]:
+        """A program may read the expiry of the token that it is given. Claims can be personal data, though."""
+        return set() if self.rules == FIRST_RULES or self.redactor else set(_harmless_claims(body, self.known))
 
     # Each search begins by replacing what is known. A replay holds those placeholders already, so both judge the same.
 

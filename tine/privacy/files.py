@@ -1,18 +1,19 @@
 """Knows a settings file and a key file by its name, and finds the credentials in it."""
 
+import json
 import os
 import re
 
 from tine.privacy.documents import Scrubber
 from tine.privacy.known_values import PLACEHOLDER
-from tine.privacy.secret_patterns import is_suggestive, judge, looks_random
+from tine.privacy.secret_patterns import UUID, is_suggestive, judge, looks_random
 
 _SETTINGS = (
     r"(?:\.env.*|credentials|config|\.(?:envrc|git-credentials|npmrc|pgpass|pypirc|s3cfg|boto)|[._]netrc"
     r"|.*\.(?:cfg|cnf|conf|env|ini|json|properties|tfvars|toml|ya?ml))(?:\.(?:bak|local|new|old|orig|tmp)|~)?"
 )
 _KEYS = r"id_(?:rsa|dsa|ecdsa|ed25519)|.*\.(?:der|jks|keystore|p12|p8|pem|pfx)"
-_MAX_KEY_BYTES = 16_384
+MAX_KEY_BYTES = 16_384
 # These two formats give a password its place, and no "=".
 _BY_POSITION = {"netrc": r"(\bpassword[ \t]+)(\S+)", "pgpass": r"(?m)^((?:(?:[^:\\\n]|\\.)*:){4})([^\r\n]+)"}
 
@@ -24,7 +25,7 @@ def may_hold_credentials(path: str) -> bool:
 
 def scrub_file(path: str, content: bytes, scrubber: Scrubber) -> bytes:
     name = os.path.basename(path)
-    if 0 < len(content) <= _MAX_KEY_BYTES:
+    if 0 < len(content) <= MAX_KEY_BYTES:
         try:
             text = content.decode()
         except UnicodeDecodeError:
@@ -68,6 +69,33 @@ def with_credentials_of(current: bytes, recorded: bytes) -> bytes:
         return str(values[turn]) if 0 <= turn < len(values) else found[0]
 
     return re.sub(rf"{PLACEHOLDER}(-[a-p]{{8}}\b)?", fill, text).encode("latin-1")
+
+
+def without_random_words(content: bytes) -> bytes | None:
+    """Blank whatever a machine may have drawn, since a secret can have a bland name. Return None if it is no text."""
+
+    def blank(found: re.Match[str]) -> str:
+        if PLACEHOLDER in found[0] or not looks_random(found[0]):
+            return found[0]
+        return "00000000-0000-4000-8000-000000000000" if UUID.fullmatch(found[0]) else PLACEHOLDER
+
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else re.sub(r"[\w+/.-]{16,}", blank, text).encode()
+
+
+def with_throwaway_key(shape: bytes) -> bytes:
+    """Give a service account a new private key, since a library parses the key and signs with it."""
+    place = re.search(rb'("private_key"\s*:\s*)"%b"' % PLACEHOLDER.encode(), shape)
+    if place is None:
+        return shape
+    from cryptography.hazmat.primitives.asymmetric import rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key = rsa.generate_private_key(65537, 2048).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return shape.replace(place[0], place[1] + json.dumps(key.decode()).encode())
 
 
 def _label(name: str) -> str:

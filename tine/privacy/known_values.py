@@ -13,6 +13,7 @@ PLACEHOLDER = "tine-secret"
 _LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")  # A user's pattern for digits must not match a mark.
 _MIN_SEARCHED = 8  # A shorter value, such as the key "EMPTY", would also match ordinary words.
 _ORDINARY_WORD = re.compile("[A-Z]?[a-z]{1,13}")  # And so would the password "postgres".
+_UNSIGNED_JWT = re.compile(rb"(?<![\w.-])eyJ[\w-]++\.eyJ[\w-]++\.(%b(?:-[a-p]{8})?)" % PLACEHOLDER.encode())
 _MAX_LEARNED = 256
 _LONG_BODY = 1 << 15
 
@@ -72,6 +73,11 @@ class KnownValues:
         if not _is_searchable(value) and PLACEHOLDER not in value and found not in self._learned:
             old, new = (_in_json(text.decode(errors="replace")) for text in (found, scrubbed))
             self._add(dict(zip([found, *old], [scrubbed, *new], strict=True)))
+
+    def learn_unsigned(self, given: bytes) -> None:
+        """Know each JWT that a replay is given without its signature by the placeholder that the whole one had."""
+        if b".eyJ" in given:
+            self._add({found[0]: found[1] for found in _UNSIGNED_JWT.finditer(given)})
 
     def learn_from(self, other: "KnownValues") -> None:
         self._permanent |= other._permanent

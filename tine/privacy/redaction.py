@@ -54,7 +54,7 @@ def redact(text: str, rules: Iterable[str] | str = KINDS) -> str:
     marks = [(span.start, span.end, f"{span.quote}[{span.kind} removed]{span.quote}") for span in spans]
     kinds = {rule if rule in KINDS else OTHER for rule in listed}
     return PLACEHOLDER.sub(
-        lambda found: f"[{found[1]} removed]" if found[1] in kinds else found[0], _spliced(text, marks)
+        lambda found: f"[{found[1]} removed]" if found[1] in kinds else found[0], spliced(text, marks)
     )
 
 
@@ -77,7 +77,7 @@ class Redactor:
     def scrub(self, data: bytes, is_body: bool = False) -> bytes:
         text = data.decode(errors="surrogateescape")
         found = self._replacements(text, outgoing=True, before=_EDGE if is_body else "")
-        return _spliced(text, found).encode(errors="surrogateescape") if found else data
+        return spliced(text, found).encode(errors="surrogateescape") if found else data
 
     def meet(self, value: str, before: str) -> None:
         """Match the values in a header, variable or argument to the record. `before` is the text before it there."""
@@ -92,10 +92,10 @@ class Redactor:
 
         text = body.decode(errors="surrogateescape")
         if of_model or "event-stream" in header(response.headers, "content-type"):
-            text = _rejoined(text, find, may_be_array=of_model)
-            text = _spliced(text, find(text))
+            text = rejoined(text, find, may_be_array=of_model)
+            text = spliced(text, find(text))
         else:
-            text = _rejoined(_spliced(text, find(text)), find, may_be_array=False)
+            text = rejoined(spliced(text, find(text)), find, may_be_array=False)
         return text.encode(errors="surrogateescape")
 
     def restored(self, body: bytes) -> bytes:
@@ -164,7 +164,7 @@ def rewritten(response: Response, old: bytes, new: bytes, was_encoded: bool) -> 
     return with_new_body(head, new, was_encoded)
 
 
-def _rejoined(body: str, replacements: Replacements, may_be_array: bool) -> str:
+def rejoined(body: str, replacements: Replacements, may_be_array: bool) -> str:
     """Join a stream's events into the texts that they carry, so that a value split between them is replaced too.
 
     The body is server-sent events, JSON lines or an array. A replacement goes into the event where its value began.
@@ -185,10 +185,10 @@ def _rejoined(body: str, replacements: Replacements, may_be_array: bool) -> str:
                 if piece != holder[key]:
                     holder[key] = piece
                     changed.add(n)
-    return _spliced(body, [(*places[n], json.dumps(events[n], separators=(",", ":"))) for n in sorted(changed)])
+    return spliced(body, [(*places[n], json.dumps(events[n], separators=(",", ":"))) for n in sorted(changed)])
 
 
-def _spliced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
+def spliced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
     parts: list[str] = []
     at = 0
     for start, end, replacement in replacements:

@@ -86,7 +86,7 @@ _DATA = re.compile(
 _REFERENCE = r"\$(?:[A-Z_]+|\d|[{(].*)|\{[\w!:.{} ]*\}|%\(\w+\)s|%s|<[\w -]+>|!\w+ .*|[|>][-+]?|~|\[[\w ,]*\]"
 _TICKER = re.compile("[A-Z]{2,5}")
 _HASH_OR_UUID = re.compile(r"[\da-fA-F-]+")
-_UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
+UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
 _SESSION_COOKIE = re.compile(r"sess(?:ion)?_?(?:id)?$|sid$|[cx]srf|auth|token$|jwt|login|remember", re.IGNORECASE)
 
 
@@ -124,7 +124,7 @@ def judge(name: str, value: str, *, is_setting: bool = False) -> Verdict:
 def judge_field(name: str, value: str) -> Verdict:
     """In a document, a signature is what the program checks, and a hash or a UUID under `key` names a record."""
     kind = _kind_of(name)
-    names_a_record = _UUID.fullmatch(value) or (name.lower() == "key" and _HASH_OR_UUID.fullmatch(value))
+    names_a_record = UUID.fullmatch(value) or (name.lower() == "key" and _HASH_OR_UUID.fullmatch(value))
     return Verdict.DATA if kind is _Name.SIGNATURE or (kind is _Name.KEY and names_a_record) else judge(name, value)
 
 
@@ -169,7 +169,7 @@ def looks_random(value: str) -> bool:
     runs = re.findall(r"[A-Za-z0-9]{12,}", value)
     is_mixed = any(not run.isalpha() and not run.isdigit() for run in runs)
     is_choppy = len(pieces) >= 8 and sum(map(len, pieces)) < 3 * len(pieces)
-    return is_mixed or is_choppy or (len(pieces) == 1 and len(value) >= 24) or _UUID.fullmatch(value) is not None
+    return is_mixed or is_choppy or (len(pieces) == 1 and len(value) >= 24) or UUID.fullmatch(value) is not None
 
 
 def looks_chosen(value: str) -> bool:

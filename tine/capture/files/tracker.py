@@ -198,11 +198,14 @@ class FileTracker(Part):
         place = self._files.for_reading(path)
         if os.path.isfile(place):
             content = identified(place)
-            self.session.describe("files", blob_id(content), self._files.name(path))
+            if path not in self._files.carried.standing_in:
+                self.session.describe("files", blob_id(content), self._files.name(path))
             if len(content) < SMALL_FILE_BYTES and len(self._first_read) < _MAX_WATCHED and place == path:
                 self._first_read[path] = content
             if len(content) < SMALL_FILE_BYTES:
                 self.session.credentials.learn_from_file(path, content)
+            if os.path.getsize(place) == len(content):
+                self._files.carried.was_read(path, content)
 
     def _tell_from_made(self, path: str, appends: bool) -> None:
         """A replay makes the program's own changes again, so they must be no part of what it puts back."""

@@ -1,4 +1,4 @@
-"""The statements that are no steps: all on a library's own database, and a library's set-up of indexes.
+"""The statements that are no steps: all on a library's own database, and a library's set-up of indexes and connections.
 
 A replay runs a library's own database in scratch space, from its recorded schema and with no rows. A query that found
 rows when it was recorded finds those.
@@ -10,13 +10,19 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from tine.capture.sqlite.statements import Statements, is_effect, listed
+from tine.capture.sqlite.statements import Statements, is_effect, listed, note_pragmas
 from tine.engine import frames, lanes, values
 from tine.engine.session import Session
 
 _MAKES_INDEX = re.compile(r"\s*create (unique )?index\b[^;]*;?\s*", re.IGNORECASE)
 _ASKS_FOR_INDEX = re.compile(
     r"\s*(select\b[^;]*\bfrom sqlite_master\b[^;]*'index'[^;]*|pragma (\w+\.)?index_\w+\([^;]*)", re.IGNORECASE
+)
+# How many connections a pool opens depends on timing. Of these, only the journal's mode is kept in the file.
+_SETS_UP_CONNECTION = re.compile(
+    r"\s*pragma\s+((busy_timeout|cache_size|foreign_keys|mmap_size|read_uncommitted|synchronous|temp_store)"
+    r"(\s*=\s*[\w'-]+)?|(?P<journal>journal_mode)(\s*=\s*'?wal'?)?)\s*;?\s*",
+    re.IGNORECASE,
 )
 _SCHEMA = "select sql from sqlite_master where sql not null and name not like 'sqlite_%'"
 
@@ -42,9 +48,11 @@ def open_own_database(session: Session, path: str) -> tuple[str, bool]:
 def is_housekeeping(session: Session, statements: Statements, sql: str) -> bool:
     if statements.is_housekeeping:
         return True
-    is_set_up = _MAKES_INDEX.fullmatch(sql) or _ASKS_FOR_INDEX.fullmatch(sql)
+    is_set_up = _MAKES_INDEX.fullmatch(sql) or _ASKS_FOR_INDEX.fullmatch(sql) or _SETS_UP_CONNECTION.fullmatch(sql)
     if not is_set_up or session.has_first_rules or not frames.libraries_at_work():
         return False
+    if _SETS_UP_CONNECTION.fullmatch(sql):
+        return session.files.housekeeping.listed(f"connecting to {session.files.name(statements.path)}", "set-up")
     # Libraries keep indexes in sets, and so make them in another order each time.
     return session.files.housekeeping.listed(f"the indexes of {session.files.name(statements.path)}", "schema set-up")
 
@@ -73,9 +81,16 @@ def run(
         except sys.modules["_sqlite3"].Error as error:
             return error
 
-    if is_effect(sql):
-        housekeeping.made_index(sql.encode(errors="replace"))
-    result = housekeeping.look_up(question, attempt, keep=lambda _: True)
+    if pragma := _SETS_UP_CONNECTION.fullmatch(sql):
+        housekeeping.did(sql.encode())
+        note_pragmas(statements.pragmas, sql)  # Later writes are compared with those that change what they do.
+        if not pragma["journal"]:
+            return real()
+        result = housekeeping.look_up(question, attempt, keep=lambda found: isinstance(found, dict), is_constant=True)
+    else:
+        if is_effect(sql):
+            housekeeping.made_index(sql.encode(errors="replace"))
+        result = housekeeping.look_up(question, attempt, keep=lambda _: True)
     if isinstance(result, Exception):
         raise result
     return result

@@ -24,6 +24,9 @@ _ACTING_PRAGMA = re.compile(
     r"pragma (\S+\.)?(optimize|wal_checkpoint|incremental_vacuum|(?!\w*(info|list|check)\b)\w+ ?\().*", re.DOTALL
 )
 _LASTING_PRAGMA = re.compile(r"pragma\s+(foreign_keys|recursive_triggers|ignore_check_constraints)\s*[=(]\s*'?(\w+)")
+_MADE_UP_SAVEPOINT = re.compile(
+    r"\A(\s*(?:savepoint|release|rollback)\b[\w ]*?\"?\w*?)([0-9a-f]{12,})\b", re.IGNORECASE
+)
 _SETTINGS = ("pragma", "attach", "detach")  # These last as long as the connection.
 
 
@@ -54,6 +57,7 @@ class Statements:
         self._set_up = SetUp()
         self._settings: list[Callable[[], Any]] = []
         self._begun_in_tool = False
+        self._savepoints: list[str] = []
 
     def run(
         self,
@@ -102,7 +106,8 @@ class Statements:
         """Describe a statement, or with `after_rows` the fetching of more of its rows."""
         words, name, headers = _words(sql), session.files.name(self.path), [("via", "sqlite3")]
         verb, effect = words.partition(" ")[0].rstrip(";"), is_effect(sql)
-        arguments = [sql, *(listed(each, adapt=not session.has_first_rules) for each in parameters)]
+        described = sql if session.has_first_rules else _MADE_UP_SAVEPOINT.sub(self._numbered, sql)
+        arguments = [described, *(listed(each, adapt=not session.has_first_rules) for each in parameters)]
         if after_rows is not None:
             verb, arguments = "fetch", [*arguments, {"after rows": after_rows}]
         if not session.has_first_rules:
@@ -137,6 +142,15 @@ class Statements:
 
     def finish(self, call: FunctionCall, exchange: Live, result: Any, in_transaction: bool) -> None:
         call.finish(exchange, (result, in_transaction))
+
+    def _numbered(self, found: re.Match[str]) -> str:
+        """A toolkit names a savepoint at random. Its place among those that are open says as much."""
+        if found[2] not in self._savepoints:
+            self._savepoints.append(found[2])
+        place = self._savepoints.index(found[2])
+        if found[1].lstrip().lower().startswith("release"):
+            del self._savepoints[place:]
+        return f"{found[1]}({place + 1})"
 
     def _headers(self, connection: Any, effect: bool) -> list[tuple[str, str]]:
         headers = dict(self.options)

@@ -10,6 +10,7 @@ from typing import Literal
 from tine.engine import frames
 from tine.engine.engine import Engine
 from tine.engine.exchange import Live, Served
+from tine.engine.files.carried import CarriedFiles
 from tine.engine.housekeeping import Housekeeping
 from tine.engine.surroundings import FOLDER, HOME
 from tine.objects.codec import escape_surrogates
@@ -58,6 +59,7 @@ class FileSystem:
         self.scratch_folder = engine.plan.scratch  # tine's own files for this run go here.
         self.open_files: Mapping[int, OpenFile] = {}  # The interceptor keeps this up, by descriptor.
         self.housekeeping = Housekeeping(engine, self.name)
+        self.carried = CarriedFiles(engine, self.name)
         self._scratch: set[str] = set()
         self._appended: Counter[str] = Counter()  # The bytes so far, by name.
 

@@ -104,6 +104,13 @@ class OverlayFiles(FileSystem):
                     is_unchanged = engine.credentials.file(path, now) == content
                     content = now if is_unchanged else with_credentials_of(now, content)
             self._restore(path, before, content)
+        for path, content in self.carried.missing():
+            if path not in self._restored:
+                topmost = [part for part in lineage(path) if not os.path.lexists(part)][-1]
+                if topmost != path:
+                    self._restore(topmost, Before("folder"), None)
+                self._restore(path, Before("file"), content)
+                self.carried.standing_in.add(path)
         self.restore_made(0)
 
     def add_scratch(self, path: str, is_new: bool = False) -> None:
