@@ -187,3 +187,19 @@ def test_a_pool_may_open_more_connections_and_what_it_sets_on_them_is_compared(p
     assert run.replay().verdict == "equivalent"
     project.edit('"on"', '"off"')
     assert "foreign_keys" in project.diverged(run).diff[0].path
+
+
+def test_a_librarys_stopwatch_is_replayed_and_its_deadline_is_real(project):
+    for name, reading in (("stopwatch", "started = time.monotonic()"), ("patience", "started = time.monotonic() + 5")):
+        code = f"import time\ndef begin():\n    {reading}\n    return started\n"
+        (project.folder.with_name("site-packages") / f"{name}.py").write_text(code)
+    project.exact(project.record("import stopwatch; post('/took', stopwatch.begin())"))
+    project.diverged(project.record("import patience; post('/until', patience.begin())"))
+
+
+def test_a_run_with_settings_and_a_database_that_it_found_is_shown_as_json(project):
+    (project / "tine.toml").write_text('ignore = ["state"]')
+    (project / "shop.db").touch()
+    project.record("import sqlite3; sqlite3.connect('shop.db')")
+    manifest = project.json("show")["manifest"]
+    assert (manifest["found"]["0 shop.db"]["kind"], manifest["declared"]["ignore"]) == ("file", ["state"])

@@ -1,23 +1,27 @@
-"""The wall clock, the time zone, and the timers that the program's own code reads."""
+"""The wall clock, the time zone, and the timers with which code measures its work."""
 
 import datetime
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tine.capture import hooks
 from tine.capture.boundary import Boundary, Function, Patch, set_attribute, where_present
 from tine.capture.reads import read
+from tine.engine import frames, lanes
 
 _time_ns = time.time_ns
 _TIMERS = ("monotonic", "perf_counter", "process_time")
 _TIME_FUNCTIONS = ("time", "time_ns", "gmtime", "localtime", "ctime", "asctime", "strftime")
 _MONOTONIC = ("monotonic", "monotonic_ns")
 _DATE_METHODS = ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today"))
+_MEASURES = re.compile(r"start|begin|end|elapsed|duration|latency|\bt[01]\b", re.IGNORECASE)
+_WAITS = re.compile(r"[<>+]|timeout|deadline|expir|remaining|ttl|wait|sleep", re.IGNORECASE)
 _FREEZEGUN_NAMES = {f"real_{name}" for name in (*_TIME_FUNCTIONS, *_MONOTONIC, "perf_counter", "perf_counter_ns")}
 
 
@@ -33,15 +37,31 @@ def timezone() -> str:
 
 
 def _counter(kind: str, original: Function, nanoseconds: Callable[[], int], divisor: float = 0) -> Function:
-    # A library times its work with `perf_counter`, and may store that. With the other timers it waits.
+    # A library times its work with `perf_counter`, and may store that. With the other timers it mostly waits.
     own_code_only = kind not in ("clock", "timer perf_counter")
 
     def counter() -> Any:
-        if (value := read(kind, nanoseconds, own_code_only)) is None:
+        value = read(kind, nanoseconds, own_code_only)
+        if value is None and kind == "timer monotonic":
+            frame = sys._getframe(1)
+            if lanes.current() and _only_measures(frames.package_of(frame), frame.f_code.co_filename):
+                value = read(f"{kind} of {frame.f_globals.get('__name__')}", nanoseconds)
+        if value is None:
             return original()
         return value / divisor if divisor else value
 
     return counter
+
+
+@cache
+def _only_measures(package: str, file: str) -> bool:
+    """Return whether a library's module reads `monotonic` only as a stopwatch. A deadline must stay a real one."""
+    if package in (frames.OWN, "tine") or package in sys.stdlib_module_names:
+        return False
+    with lanes.suppress_capture(), suppress(OSError), open(file, errors="replace") as source:
+        lines = [line for line in source if re.search(r"\bmonotonic(_ns)?\(\)", line)]
+        return bool(lines) and all(_MEASURES.search(line) and not _WAITS.search(line) for line in lines)
+    return False
 
 
 def _defaulting_to_now(original: Function) -> Function:

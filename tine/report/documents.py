@@ -54,8 +54,11 @@ def forked(run: Run) -> Json:
 
 
 def show(run: Run) -> Json:
-    manifest = fields_of(run.manifest) | {"before": {k: fields_of(v) for k, v in run.manifest.before.items()}}
-    manifest["harness"] = run.manifest.harness and fields_of(run.manifest.harness)
+    manifest = fields_of(run.manifest)
+    for name in ("before", "found"):
+        manifest[name] = {path: fields_of(file) for path, file in manifest[name].items()}
+    for name in ("harness", "declared"):
+        manifest[name] = manifest[name] and fields_of(manifest[name])
     return forked(run) | {
         "root": run.root,
         "steps": [step(each) for each in run.steps],
