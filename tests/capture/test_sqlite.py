@@ -283,3 +283,18 @@ def test_a_savepoint_with_a_random_name_is_known_by_its_place(project):
     project.exact(run)
     project.edit("SAVEPOINT {inner}", "SAVEPOINT {outer}")
     assert project.diverged(run).step == 4
+
+
+def test_a_dry_write_with_new_values_changes_as_many_rows_as_the_recorded_one(project):
+    run = project.record("""
+        import sqlite3
+        db = sqlite3.connect("shop.db", isolation_level=None)
+        db.executescript("create table chat(id, reply); insert into chat values (1, ''), (2, '')")
+        reply = ask("Hello")
+        print(db.execute("update chat set reply = ? where id = 1", [reply]).rowcount)
+        print(db.execute("update chat set reply = ?", [reply]).rowcount)
+    """)
+    before = project.files()
+    branch = run.fork(2, model="stern").rerun()
+    assert branch.outcome.stdout == "1\n2\n" and [step.origin for step in branch.steps[2:]] == ["simulated"] * 2
+    assert project.files() == before

@@ -103,6 +103,12 @@ def first_match(patterns: Iterable[str], name: str, request: Request) -> str | N
     return next((pattern for pattern in patterns if any(fnmatchcase(name, pattern) for name in names)), None)
 
 
+def statement_of(body: bytes) -> bytes:
+    """Return the SQL of a call to SQLite, without its parameters."""
+    found = re.match(rb'\[\s*"(?:[^"\\]|\\.)*+"', body)
+    return found[0] if found else b""
+
+
 def http_call(
     outgoing: Request,
     body: bytes,

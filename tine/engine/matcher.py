@@ -18,12 +18,12 @@ to wait once before it calls that a difference.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
-from tine.engine.call import Call
+from tine.engine.call import Call, statement_of
 from tine.engine.plan import Plan
 from tine.objects.ids import Id
 from tine.objects.model import CANCELLED, DECLARED_KINDS, INTERRUPTED, NOT_PERFORMED, Edit, Origin, Step
@@ -140,6 +140,7 @@ class Script:
     signs_in: Collection[int] = ()  # The answers of these have a placeholder for a credential.
     unanswered: Collection[int] = ()  # These steps began and have no result.
     not_models: Collection[str] = ()  # These URLs look like a model's, and answered as something else.
+    statements: Mapping[int, bytes] = field(default_factory=dict)  # The SQL of each write to SQLite.
 
 
 class Progress(NamedTuple):
@@ -399,14 +400,18 @@ class Matcher:
         return self._reuse(same[-1], call) if same and call.kind != "file" else None
 
     def _same_endpoint(self, query: Query) -> Reuse | Stop | None:
-        """Answer with the nearest recorded success at the same endpoint, whatever ids stand in its path."""
+        """Answer with the nearest recorded success at the same endpoint, whatever ids stand in its path.
+
+        In SQLite that is the same statement with other values, since a toolkit checks how many rows it changed.
+        """
         call, endpoint = query.call, _ID_SEGMENT.sub("", query.call.name)
         if call.asks_unknown_api:  # The answer to another prompt would pass for the model's answer to this one.
             return Stop("unknown API", "refused", query.position) if self._mode == "rerun" else self.no_answer(query)
         found = [
             (step.name != call.name, n not in self.index.unused, abs(n - query.position), n)
             for n, step in self._steps.items()
-            if step.kind == call.kind != "file" and not step.failed and _ID_SEGMENT.sub("", step.name) == endpoint
+            if step.kind == call.kind and not step.failed and _ID_SEGMENT.sub("", step.name) == endpoint
+            if call.kind != "file" or self._script.statements.get(n) == statement_of(call.body)
         ]
         return self._reuse(min(found)[-1], call) if found else None
 

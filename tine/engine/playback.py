@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tine.engine import stubs
-from tine.engine.call import Call, Reply
+from tine.engine.call import Call, Reply, statement_of
 from tine.engine.client_ids import ClientIds
 from tine.engine.edits import EVERY_STEP, Editor
 from tine.engine.events import Asked, Loosened, Stopped
@@ -136,7 +136,12 @@ class Playback:
             signs_in=self._sign_ins() if mode == "rerun" and plan.read_only else (),
             unanswered=unanswered(self.source, self.base) if mode == "resume" else (),
             not_models=self._not_models() if mode == "rerun" or run.base else (),
+            statements=self._statements() if mode == "rerun" or run.base else {},
         )
+
+    def _statements(self) -> dict[int, bytes]:
+        writes = ((n, step) for n, step in enumerate(self.steps, 1) if step.effect and step.boundary == "sqlite3")
+        return {n: sql for n, step in writes if (sql := statement_of(self.source.blob(step.input)))}
 
     def _sign_ins(self) -> set[int]:
         def answer(step: Step) -> bytes:
