@@ -115,6 +115,10 @@ class Project:
         return json.loads(self.tine(verb, "--json", *words, code=code).stdout)
 
 
+def allows_mounts():
+    return shutil.which("unshare") and not subprocess.call(["unshare", "-Urm", "true"])
+
+
 def needs(available, reason):
     """Skips where something is absent, except in CI, which must provide it."""
     if not available:

@@ -118,9 +118,12 @@ def level(held: Sequence[str]) -> str:
     return "kernel" if len(held) == 2 else f"kernel ({held[0]} only)" if held else "in-process"
 
 
-def confine_to_port(writable: Sequence[str], port: int, watch: Callable[[list[Line]], bool] | None = None) -> None:
+def confine_to_port(
+    writable: Sequence[str] | None, port: int, watch: Callable[[list[Line]], bool] | None = None
+) -> None:
     """Confine a program that must reach one TCP port. `level_with_port` tells what this enforces.
 
+    Without `writable`, files are left to the caller.
     `watch` installs the filter in a way that reports what it denies, and returns whether it could.
     """
     version = _landlock_version()
@@ -205,17 +208,17 @@ def _landlock_version() -> int:
     return _syscall(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
 
 
-def _confine_files(writable: Sequence[str], port: int | None = None) -> bool:
+def _confine_files(writable: Sequence[str] | None, port: int | None = None) -> bool:
     if not _no_new_privileges() or (abi := _landlock_version()) < 2:
         return False
     changes = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if abi >= 3 else 0)
     # Where it lets IP through, the filter also lets through a Unix address that is as long as an IP address.
-    handled = changes | (_RESOLVE_UNIX if port and abi >= 9 else 0)
+    handled = 0 if writable is None else changes | (_RESOLVE_UNIX if port and abi >= 9 else 0)
     scopes = _SCOPE_SIGNAL | (_SCOPE_ABSTRACT_UNIX if port else 0)
     attributes = struct.pack("QQQ", handled, _CONNECT_TCP if port else 0, scopes if abi >= 6 else 0)
     if (ruleset := _syscall(_CREATE_RULESET, attributes, len(attributes), 0)) < 0:
         return False
-    for path in filter(os.path.exists, writable):
+    for path in filter(os.path.exists, writable or ()):
         allowed = changes if os.path.isdir(path) else changes & (_WRITE_FILE | _TRUNCATE)
         descriptor = os.open(path, os.O_PATH)
         _syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)

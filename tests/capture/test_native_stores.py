@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.project import needs
+from tests.project import allows_mounts, needs
 from tine.capture.files.fanotify import OwnChanges
 from tine.errors import RefusedError
 
@@ -81,10 +81,6 @@ PARQUET = """
     pyarrow.parquet.write_table(pyarrow.table({"cents": [5]}), "refunds.parquet")
 """
 WITHOUT_MOUNTS = ["unshare", "--user", "--map-root-user", "setpriv", "--bounding-set=-all", "--inh-caps=-all", "--"]
-
-
-def allows_mounts():
-    return shutil.which("unshare") and not subprocess.call(["unshare", "-Urm", "true"])
 
 
 @pytest.mark.parametrize("path", ['"data/store"', 'os.path.abspath("store")', '__import__("tempfile").mkdtemp()'])

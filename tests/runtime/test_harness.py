@@ -3,6 +3,7 @@ import os
 import shutil
 import ssl
 import subprocess
+import tempfile
 import threading
 import time
 import urllib.error
@@ -12,7 +13,7 @@ import pytest
 import trustme
 
 import tine
-from tests.project import NODE_MODULES, needs
+from tests.project import NODE_MODULES, allows_mounts, needs
 from tests.stage import KEY, Stage, closed_port
 from tine import sandbox
 from tine.runtime.harness import family
@@ -514,3 +515,51 @@ await ask("third");""")
 def test_ps_tells_a_parent_where_proc_is_absent():
     needs(shutil.which("ps"), "install ps")
     assert (os.getpid(), os.getppid()) in family.parents_by_ps()
+
+
+def test_a_check_gives_it_no_home_no_variables_and_no_ignored_files(project, record, monkeypatch):
+    monkeypatch.setenv("TEAM", "payments")
+    (project / ".gitignore").write_text("local.txt")
+    for path in ("local.txt", "../style.txt"):
+        (project / path).write_text("")
+    record('await ask("Hi")', "--check")
+    assert project.json("check", "--", "node", "harness.mjs")["ok"]
+    assert "-- node harness.mjs" in project.tine("check", code=1).stdout
+    for found in ('fs.existsSync("local.txt")', 'fs.existsSync(process.env.HOME + "/style.txt")', "process.env.TEAM"):
+        run = record(f"await ask(String({found}))")
+        assert replayed(project, run).divergence is None
+        assert run.check(["node", "harness.mjs"]).verdict == "diverged"
+
+
+def test_a_check_proposes_a_rule_that_works(project):
+    needs(shutil.which("node"), "install Node 18 or later")
+    (project / "harness.mjs").write_text(FETCH + 'await ask("Ticket " + (await import("node:crypto")).randomUUID())')
+    checked = project.json("record", "--check", "--proxy", "--", "node", "harness.mjs", code=1)
+    (project / "tine.toml").write_text(f"volatile = {json.dumps(checked['proposed']['volatile'])}")
+    assert project.json("check", "--", "node", "harness.mjs")["verdict"] == "equivalent"
+
+
+def test_the_replay_of_a_rerun_has_a_copy_of_its_state(project, record):
+    (project / "../.coder").mkdir()
+    run = record('fs.writeFileSync(process.env.HOME + "/.coder/session", ""); await ask("Hi")')
+    branch = run.fork(1, model="other").rerun(["node", "harness.mjs"])
+    project.stage.hits = []
+    assert replayed(project, branch).divergence is None
+
+
+def test_a_harness_may_have_a_sandbox_of_its_own_and_still_changes_nothing(project, record, tmp_path):
+    needs(sandbox.level_with_port() == "kernel" and allows_mounts(), "needs Landlock and user namespaces")
+    code = """
+import { spawnSync } from "node:child_process";
+const run = (script) => spawnSync("sh", ["-c", script]).status;
+await ask("`sandbox_mode` is `workspace-write`");
+await ask("It ended with " + run("unshare -Urm mount -t tmpfs none /tmp && echo done > out.txt"));
+"""
+    run = record(code)
+    assert [step.name for step in run.steps][-1] == "write out.txt"
+    assert replayed(project, run).divergence is None
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as outside:
+        script = f"mount -o remount,bind,rw /; touch {tmp_path}/ledger {outside}/ledger"
+        (project / "harness.mjs").write_text(FETCH + code + f"run({script!r})")
+        assert f"a change to {outside}/ledger, which was blocked" in replayed(project, run).notes[-1]
+        assert not os.listdir(outside) and not (tmp_path / "ledger").exists()

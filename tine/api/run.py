@@ -245,17 +245,24 @@ class Run:
         plan = Plan("replay", str(self.store_path), volatile=patterns(volatile), timeout=timeout)
         return self._replayed(self._replayer(command, trust).replay(plan, output or _DISCARD))
 
-    def check(self, *, volatile: Sequence[str] = (), trust: bool = False) -> Check:
-        """Replay as CI would: in a copy of the project, with another home folder and no keys."""
+    def check(self, command: Command | None = None, *, volatile: Sequence[str] = (), trust: bool = False) -> Check:
+        """Replay as CI would: in a copy of the project, with another home folder and no keys.
+
+        A harness needs its `command`, as in `replay`.
+        """
         from tine.engine.plan import Plan
         from tine.runtime.check import elsewhere, proposed_settings
         from tine.runtime.replay import Replayer
 
-        if self.manifest.imported or self.manifest.harness:  # A harness always runs in scratch space.
-            replay = self.replay(volatile=volatile, trust=trust)
+        self._check_hooks(trust)
+        plan = Plan("replay", str(self.store_path), volatile=patterns(volatile))
+        if self.manifest.imported:
+            replay = self.replay(command, volatile=volatile, trust=trust)
+        elif self.manifest.harness:
+            replay = self._replayed(self._replayer(command, trust, as_in_ci=True).replay(plan, _DISCARD))
+        elif command is not None:
+            raise InputError("a Python program is checked with its recorded command", "leave out the command")
         else:
-            self._check_hooks(trust)
-            plan = Plan("replay", str(self.store_path), volatile=patterns(volatile))
             with elsewhere(self._objects, self.manifest, self.store_path.parent, trust or self.trusted) as program:
                 replayer = Replayer(self._store, self._objects, self.id, program, move_head=False)
                 replay = self._replayed(replayer.replay(plan, _DISCARD))
@@ -352,7 +359,7 @@ class Run:
         run._attempt = attempt
         return run
 
-    def _replayer(self, command: Command | None, trust: bool) -> "Replayer":
+    def _replayer(self, command: Command | None, trust: bool, as_in_ci: bool = False) -> "Replayer":
         from tine.runtime.program import PythonProgram
         from tine.runtime.replay import Replayer
 
@@ -368,7 +375,7 @@ class Run:
         elif self.manifest.harness:
             from tine.runtime.harness.program import HarnessProgram
 
-            program = HarnessProgram(self._objects, self.manifest, given)
+            program = HarnessProgram(self._objects, self.manifest, given, as_in_ci)
         else:
             program = PythonProgram(self._objects, self.manifest, self.store_path.parent, given, trust or self.trusted)
         return Replayer(self._store, self._objects, self.id, program, self._options.moves_head)

@@ -55,8 +55,9 @@ def record(
         hint = "a Python program's clock is recorded; `replay` takes --volatile too"
         raise InputError("--volatile needs --proxy", hint)
     key = options.needed_key(cli, sign) if sign or cli.settings.sign else None
+    given = options.harness_command(cli, harness, prompt, list(words)) or ()
     run = cli.repo.record(
-        options.harness_command(cli, harness, prompt, list(words)) or (),
+        given,
         proxy=proxy or harness is not None,
         volatile=[*cli.settings.volatile, *volatile] if proxy or harness else (),
         prompt=prompt and values.text_of(prompt),
@@ -71,7 +72,7 @@ def record(
         run.sign(key)
     if output:
         run.save(output)
-    checked = run.check() if check else None
+    checked = run.check(given if run.manifest.harness else None) if check else None
     lines = [*report.runs.summary(run), *(report.verdicts.check(checked) if checked else ())]
     if cli.as_json:
         click.echo("\n".join(lines), err=True)

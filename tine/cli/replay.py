@@ -52,10 +52,10 @@ def replay(
     return int(result.divergence is not None)
 
 
-@command()
+@command(TakesCommand)
 @options.run
-@options.trust
-def check(cli: CliContext, run: str, trust: bool) -> int:
+@options.launch
+def check(cli: CliContext, run: str, **launch: Any) -> int:
     """Find out whether a run will replay in CI.
 
     Replays it in a copy of the project, with another home folder and no keys, and proposes settings that would help.
@@ -65,10 +65,11 @@ def check(cli: CliContext, run: str, trust: bool) -> int:
     Examples:
       tine check
       tine check run.tine --trust
+      tine check -- node agent.mjs
     """
     found = cli.repo.get(run)
-    rules = cli.settings.volatile if found.manifest.harness else ()
-    result = found.check(volatile=rules, trust=trust or options.consents(found, None))
+    given = options.launch_arguments(cli, found, launch)
+    result = found.check(given["command"], volatile=given["volatile"], trust=given["trust"])
     cli.say(lambda: report.documents.check(found, result), report.verdicts.check(result))
     return int(not result.ok)
 

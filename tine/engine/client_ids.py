@@ -40,6 +40,8 @@ _STAMP = re.compile(
     r'|(?<="output":"Exit code: \d\\n)Wall time: [\d.]+ seconds'
     r'|(?<="text":"x-anthropic-billing-header: )[^"\\]*'  # Claude Code
 )
+# Codex sorts these paths, so their order depends on where the scratch space is.
+_ROOTS = re.compile(r"(?<=\\n The writable roots are )`[^\"\\]*`(?=\.\\n</permissions instructions>)")
 
 Mask = Callable[[Request, bytes], tuple[Request, bytes]]
 
@@ -80,6 +82,8 @@ def unlabelled(kind: str, request: Request, body: bytes) -> Unlabelled:
         for item in _items_with_own_id(document):
             item["id"] = found.take(IDS, re.compile(UUID_PATTERN), item["id"])
         text = found.take(STAMPS, _STAMP, encode(document, keep_order=True).decode())
+        found.values[STAMPS] += _ROOTS.findall(text)
+        text = _ROOTS.sub(lambda roots: ", ".join(sorted(set(roots[0].split(", ")))), text)
         if found.sessions:
             text = found.take(IDS, re.compile("|".join(found.sessions)), text)
         found.body = text.encode()

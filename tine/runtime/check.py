@@ -43,7 +43,7 @@ def elsewhere(source: ObjectSource, manifest: Manifest, project: Path, trusted: 
         copy, home = Path(scratch, "checkout"), Path(scratch, "home")
         home.mkdir()
         _copy_project(root, copy)
-        program.move(copy / program.folder.relative_to(root), _of_the_machine(os.environ) | {"HOME": str(home)})
+        program.move(copy / program.folder.relative_to(root), of_any_machine(os.environ) | {"HOME": str(home)})
         yield program
 
 
@@ -66,7 +66,7 @@ def _copy_project(root: Path, copy: Path) -> None:
     shutil.copytree(root, copy, symlinks=True, ignore=left_out)
 
 
-def _of_the_machine(variables: Mapping[str, str]) -> dict[str, str]:
+def of_any_machine(variables: Mapping[str, str]) -> dict[str, str]:
     """Leave out every variable that the recording must bring itself, and those that lead to the real home folder."""
     kept = {name: value for name, value in variables.items() if not (is_restorable(name) or name.startswith("XDG_"))}
     return kept | {"PYTHONUSERBASE": site.getuserbase()}

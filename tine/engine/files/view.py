@@ -5,18 +5,16 @@ an overlay mount, which then also takes the folder's place. Elsewhere it is a co
 Either way the sandbox still denies a write to the real folder.
 """
 
-import ctypes
 import os
 import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18
+from tine import mounts
+
 _MAX_COPIED_BYTES = 1 << 30
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _exit = os._exit  # taken now, before any interceptor replaces it
 
 
@@ -63,34 +61,21 @@ def copy(folder: str, view: str) -> None:
 
 def put_in_place(folder: str, view: str, store: str) -> bool:
     """Show the view at the folder's path, to this thread and those that it starts. tine's store stays the real one."""
-    if _libc.unshare(_NEW_MOUNTS):
+    try:
+        mounts.separate()
+    except OSError:
         return False
     store = os.path.realpath(store)
     if store.startswith(folder + os.sep) and os.path.isdir(store):
-        _mount(store, view + store.removeprefix(folder), _BIND)
-    _mount(view, folder, _BIND | _RECURSIVE)
+        mounts.bind(store, view + store.removeprefix(folder))
+    mounts.bind(view, folder)
     os.chdir(folder)
     return True
 
 
 def _mount_overlay(folder: str, view: str, layers: Path) -> None:
-    user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_NEW_MOUNTS):
-        _check(_libc.unshare(_NEW_USERS | _NEW_MOUNTS))
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            Path("/proc/self", name).write_text(text)
-    _mount("none", os.sep, _RECURSIVE | _PRIVATE)  # No mount may show outside this process.
-    for name in ("upper", "work"):
-        (layers / name).mkdir(parents=True)
-    (layers / "lower").symlink_to(folder)  # A comma or a colon in its name would be read as a separator.
-    options = f"userxattr,lowerdir={layers}/lower,upperdir={layers}/upper,workdir={layers}/work"
-    _check(_libc.mount(b"overlay", os.fsencode(view), b"overlay", ctypes.c_ulong(0), os.fsencode(options)))
-
-
-def _mount(source: str, target: str, flags: int) -> None:
-    _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(flags), None))
-
-
-def _check(result: int) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        mounts.separate()
+    except PermissionError:
+        mounts.enter_user_namespace()
+    mounts.overlay(folder, view, layers)

@@ -133,6 +133,11 @@ def place_in(copy: Path, name: str) -> Path:
     return path
 
 
+def is_in_ci(name: str) -> bool:
+    """Return whether CI would have something that is ignored, from its checkout or by installing it."""
+    return PurePosixPath(name).name in (*_INSTALLED, ".git")
+
+
 def lend_ignored(folder: Path, ignored: list[str], copy: Path) -> None:
     """Add what was not kept, as it is now. Packages and large things are linked, and the rest is copied."""
     left = _MAX_COPIED_BYTES

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -26,11 +27,12 @@ from tine.objects.codec import escape_surrogates, unescape_surrogates
 from tine.objects.ids import blob_id
 from tine.objects.model import FIRST_RULES, Harness, Manifest
 from tine.runtime import environment, launcher
-from tine.runtime.harness import checkout
+from tine.runtime.check import of_any_machine
+from tine.runtime.harness import checkout, nesting
 from tine.runtime.harness.authority import Authority
 from tine.runtime.harness.code import SOURCE, own_code
 from tine.runtime.harness.execution import Execution
-from tine.runtime.harness.folder import Listing, lay_out, lend_ignored, listing, outer_rules, place_in
+from tine.runtime.harness.folder import Listing, is_in_ci, lay_out, lend_ignored, listing, outer_rules, place_in
 from tine.runtime.harness.home import STATE, changed_state, copy_state, make_home, users_entries
 from tine.runtime.harness.proxy import Proxy
 from tine.runtime.harness.translation import Translation, of_the_machine
@@ -66,7 +68,11 @@ def record(plan: Plan, journal: JournalFile, command: Sequence[str], harness: Ha
 
 
 class HarnessProgram(Program):
-    def __init__(self, source: ObjectSource, manifest: Manifest, command: Sequence[str] | None) -> None:
+    def __init__(
+        self, source: ObjectSource, manifest: Manifest, command: Sequence[str] | None, as_in_ci: bool = False
+    ) -> None:
+        """With `as_in_ci` it gets none of the user's variables, home folder or ignored files."""
+        self._as_in_ci = as_in_ci
         prompt = manifest.harness and manifest.harness.prompt
         self._command = command and [word.replace("{prompt}", prompt) if prompt else word for word in command]
         self._source, self._manifest = source, manifest
@@ -83,7 +89,8 @@ class HarnessProgram(Program):
         assert harness and self._command
         copy, rules = scratch / "work" / (self.folder.name or "root"), outer_rules(self.folder)
         command = [word.replace(f"{self.folder}/", f"{copy}/") for word in self._command]
-        environ = environment.restored_environ(self._manifest) | {"PWD": str(copy)}
+        variables = of_any_machine(os.environ) if self._as_in_ci else os.environ
+        environ = environment.restored_environ(self._manifest, variables) | {"PWD": str(copy)}
         # The first rules recorded only the providers' traffic, and left the home folder where it was.
         is_whole = self._manifest.rules != FIRST_RULES
         with Proxy(environ, Authority(scratch) if is_whole else None) as proxy:
@@ -91,14 +98,16 @@ class HarnessProgram(Program):
             lay_out(self._source, harness, copy)
             harness = self._take_from_today(run.engine, harness, listing(self.folder, rules), copy)
             run.describe(self._command, environ, replace(harness, volatile=plan.volatile), level)
+            for name in self._state():  # A rerun's own replay needs a copy of it too.
+                run.engine.recorder.describe("housekeeping", STATE, f"~/{name}")
             run.translation.add_folder(FOLDER, str(copy), unescape_surrogates(harness.folder))
             environ = environ | self._scratch_folders(run.translation, scratch, environ, is_whole)
             home, before = scratch / "home", listing(copy, rules)
             run.engine.on_close.append(partial(_note_new_files, run.engine, home, users_entries(home)))
             self._map_the_machine(run, copy, self._given(harness, copy, environ))
-            writable = [str(scratch), *sandbox.DEVICES]
-            watch = Watch(proxy.server_port, scratch) if level == "kernel" else None
-            confine = partial(sandbox.confine_to_port, writable, proxy.server_port, watch.install if watch else None)
+            nests = level == "kernel" and self._nests(run.engine, scratch)
+            watch = Watch(proxy.server_port, scratch, nests) if level == "kernel" else None
+            confine = partial(_confine, scratch, proxy.server_port, watch, nests)
             (scratch / "stdin").write_bytes(self._source.blob(self._manifest.stdin))
             with (scratch / "stdin").open("rb") as stdin:
                 quiet = subprocess.DEVNULL if output == subprocess.DEVNULL else None
@@ -107,6 +116,20 @@ class HarnessProgram(Program):
                 )
                 scan = partial(listing, copy, rules)
                 return run.execute(launch, before, scan, confine if "kernel" in level else None, watch)
+
+    def _nests(self, engine: Engine, scratch: Path) -> bool:
+        """Return whether the harness will start a sandbox of its own, as it told the model."""
+        requests = (self._source.blob(step.input) for step in engine.playback.steps if step.kind == "model")
+        if not any(map(nesting.has_own_sandbox, islice(requests, 3))):
+            return False
+        if not nesting.is_possible(scratch):
+            hint = "allow user namespaces, or record it with --sandbox danger-full-access"
+            raise RefusedError("the harness has a sandbox of its own, and this machine allows no mount for it", hint)
+        engine.recorder.note("the harness has a sandbox of its own, so read-only mounts guard the real files")
+        return True
+
+    def _state(self) -> list[str]:
+        return [name.removeprefix("~/") for name, why in self._manifest.housekeeping.items() if why == STATE]
 
     def _recorded(self, kind: str) -> list[str]:
         return [unescape_surrogates(value) for value, found in self._manifest.surroundings.items() if found == kind]
@@ -125,8 +148,7 @@ class HarnessProgram(Program):
             translation.add_folder(HOME, str(made[name]), environ.get(name) or f"{homes[0]}/{usual}", both_ways=False)
         if with_home:
             made["HOME"] = scratch / "home"
-            state = [name.removeprefix("~/") for name, why in self._manifest.housekeeping.items() if why == STATE]
-            make_home(real_home, made["HOME"], state)
+            make_home(scratch / "empty" if self._as_in_ci else real_home, made["HOME"], self._state())
             for home in homes:
                 translation.add_folder(HOME, str(made["HOME"]), home)
             for name in filter(environ.get, _FOLDERS_OF_STATE):
@@ -164,7 +186,7 @@ class HarnessProgram(Program):
     def _take_from_today(self, engine: Engine, harness: Harness, today: Listing, copy: Path) -> Harness:
         """The harness's own code is what is under test. All else is as it was recorded."""
         assert self._command
-        lend_ignored(self.folder, today.ignored, copy)
+        lend_ignored(self.folder, [*filter(is_in_ci, today.ignored)] if self._as_in_ci else today.ignored, copy)
         changed = {step.name.partition(" ")[2] for step in engine.playback.steps if step.kind == "file"}
         code = [name for name in own_code(self._command, self.folder, today.files) if name not in changed]
         for name in code:
@@ -180,6 +202,13 @@ class HarnessProgram(Program):
             if any(map(SOURCE.fullmatch, moved)):  # The harness may run one in a way that no import shows.
                 engine.recorder.append(Loosened(None, "source files as they were recorded"))
         return harness
+
+
+def _confine(scratch: Path, port: int, watch: Watch | None, nests: bool) -> None:
+    if nests:
+        nesting.guard_files(scratch)
+    writable = None if nests else [str(scratch), *sandbox.DEVICES]
+    sandbox.confine_to_port(writable, port, watch.install if watch else None)
 
 
 def _note_state(engine: Engine, since: float) -> None:

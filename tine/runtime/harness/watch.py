@@ -1,8 +1,8 @@
 """Learns what the kernel denies a harness. Its tools only get an error, and would go on as if the world had failed.
 
-The sandbox's filter hands the calls in question to this process first (seccomp_unotify(2)). The answer allows nothing
-that the sandbox denies: a call either fails here, or goes on to Landlock. What is read from the caller's memory serves
-only to name the call.
+The sandbox's filter hands the calls in question to this process first (seccomp_unotify(2)). A call fails here or goes
+on to Landlock, but for the sockets with which a nested sandbox sets up its network. What is read from the caller's
+memory serves only to name the call.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tine.runtime.harness.nesting import TMP
 from tine.sandbox import Line
 
 
@@ -44,11 +45,13 @@ _CALLS = {
 }
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN, _NOTIFY = 0x20, 0x15, 0x45, 0x06, 0x7FC00000
 _SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE, _CONTINUE = 1, 1 << 3, 1 << 5, 1
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _AS_RESULT = 0xC0502100, 0xC0182101, 0x40182103, 2
 _NOTICE, _ANSWER = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _WRITING, _CURRENT_FOLDER = os.O_WRONLY | os.O_RDWR | os.O_CREAT, -100
 _IP_ADDRESS_BYTES = (16, 28)
 _IP = (socket.AF_INET, socket.AF_INET6)
+_ROUTING = [16, 0]  # AF_NETLINK and NETLINK_ROUTE
+_SANDBOX_FILE = re.compile(rf"({TMP}|/newroot|/oldroot)(/.*)?|/bindfile\w+")
 _OWN_SANDBOX = "a mount or a sandbox of its own"
 # Programs try these as a matter of course, and do as well without.
 _ROUTINE_SOCKET = re.compile(r"/dev/log|(/var)?/run/(nscd|systemd|dbus|user/\d+/bus).*")
@@ -60,10 +63,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Watch:
-    """Watches one harness, which may connect to `port` and change what is in `scratch`."""
+    """Watches one harness, which may connect to `port` and change what is in `scratch`. One that `nests` may mount."""
 
-    def __init__(self, port: int, scratch: Path) -> None:
-        self._port, self._scratch = port, scratch
+    def __init__(self, port: int, scratch: Path, nests: bool) -> None:
+        self._port, self._scratch, self._nests = port, scratch, nests
         self._ours, self._theirs = socket.socketpair()
 
     def install(self, sandbox: list[Line]) -> bool:
@@ -100,8 +103,13 @@ class Watch:
                     with suppress(OSError, ValueError, OverflowError, struct.error):
                         if what := self._denied(calls, process, call, arguments):
                             blocked(what)
+                    if call == calls.socket and _int(arguments[0]) == socket.AF_UNIX and self._nests:
+                        _give_idle_socket(listener, id_)
+                        continue
                     is_to_ip = call == calls.connect and _int(arguments[2]) in _IP_ADDRESS_BYTES
-                    fails = call in (calls.socket, calls.connect) and not is_to_ip
+                    # A sandbox sets up its own network this way. It has no rights over the machine's.
+                    is_to_kernel = call == calls.socket and [*map(_int, arguments[0:3:2])] == _ROUTING and self._nests
+                    fails = call in (calls.socket, calls.connect) and not (is_to_ip or is_to_kernel)
                     answer = (-errno.EACCES, 0) if fails else (0, _CONTINUE)
                     fcntl.ioctl(listener, _SEND, _ANSWER.pack(id_, 0, *answer))
         finally:
@@ -111,7 +119,7 @@ class Watch:
         if call == calls.socket:
             return "a look-up of a host's name, or other UDP" if _int(arguments[0]) in _IP else None
         if call == calls.mount:
-            return _OWN_SANDBOX
+            return None if self._nests else _OWN_SANDBOX
         if call == calls.connect:
             return self._connection(_memory(process, arguments[1], min(_int(arguments[2]), 128)))
         for n in calls.changes.get(call) or [calls.opens[call] - 1]:
@@ -119,7 +127,7 @@ class Watch:
             name = os.fsdecode(_memory(process, arguments[n], 4096).partition(b"\0")[0])
             start = f"/proc/{process}/" + ("cwd" if folder == _CURRENT_FOLDER else f"fd/{folder}")
             if os.path.basename(name) == "uid_map":
-                return _OWN_SANDBOX
+                return None if self._nests else _OWN_SANDBOX
             if _ROUTINE_FILE.fullmatch(name):
                 continue
             given = Path(name) if os.path.isabs(name) else Path(os.readlink(start), name)
@@ -130,7 +138,8 @@ class Watch:
                 else Path(os.path.realpath(given.parent), given.name)
             )
             fails_anyway = not path.parent.is_dir() or (call in calls.makes_folder and path.exists())
-            if not (fails_anyway or path.is_relative_to(self._scratch) or _ROUTINE_FILE.fullmatch(str(path))):
+            is_free = path.is_relative_to(self._scratch) or (self._nests and _SANDBOX_FILE.fullmatch(str(path)))
+            if not (fails_anyway or is_free or _ROUTINE_FILE.fullmatch(str(path))):
                 return f"a change to {path}"
         return None
 
@@ -143,6 +152,12 @@ class Watch:
         is_own = Path(path).is_relative_to(self._scratch)
         is_routine = is_own or not os.path.exists(path) or _ROUTINE_SOCKET.fullmatch(path)
         return None if family != socket.AF_UNIX or is_routine else f"a connection to {path}"
+
+
+def _give_idle_socket(listener: int, id_: int) -> None:
+    """libc asks a datagram socket for the number of an interface. A stream socket knows it too, and sends nothing."""
+    with socket.socket(socket.AF_UNIX) as idle:
+        fcntl.ioctl(listener, _ADD_DESCRIPTOR, struct.pack("=Q4I", id_, _AS_RESULT, idle.fileno(), 0, os.O_CLOEXEC))
 
 
 def _reporting(calls: _Calls) -> list[Line]:
