@@ -30,10 +30,12 @@ def details(run):
     return {gap.boundary: gap.detail for gap in run.coverage.gaps}
 
 
-def test_old_aiohttp_works_and_is_not_replayed(project, unsupported):
+def test_old_aiohttp_works_and_is_recorded_at_its_socket(project, unsupported):
     run = project.record(AIOHTTP)
     assert run.outcome.stdout == "3.11 200\n" and "this version of aiohttp" in details(run)["http"]
-    assert run.replay().verdict == "refused" and project.stage.hits == []
+    project.exact(run)
+    project.edit("/payments", "/refunds")
+    assert project.diverged(run).step == 1
 
 
 def test_old_aiohttp_works_beside_an_entry_that_records_nothing(project, unsupported):

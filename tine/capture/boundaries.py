@@ -33,13 +33,13 @@ from tine.capture.mcp import versions as mcp
 from tine.capture.postgres import asyncpg, psycopg, psycopg2
 from tine.capture.sqlite import connections, tracing
 from tine.capture.websocket import aiohttp_client, websockets
-from tine.capture.wire import sockets, streams
+from tine.capture.wire import loops, memory_tls, polling, sockets, streams
 from tine.engine import lanes
 from tine.engine.session import Session
 
 _INPUTS = (clock, randomness, environ, identity, stdio)
 _CALLS = (httpx, urllib, http_client, aiohttp, aws, mcp, smtp, connections, psycopg, psycopg2, asyncpg, processes)
-_WIRE = (grpc, redis, websockets, aiohttp_client, uvloop, sockets, streams)
+_WIRE = (grpc, redis, websockets, aiohttp_client, uvloop, sockets, memory_tls, polling, streams, loops)
 _FILES = (patches, open_files, metadata, listing, native_stores)
 _MODULES = (*_INPUTS, *_CALLS, *_WIRE, *_FILES, concurrency, completion, sleeping, signals, guard)
 BUILT_IN = [each for module in _MODULES for each in module.BOUNDARIES]

@@ -205,6 +205,11 @@ class Served:
         """Say that the program will read no further."""
         return Waiting(self._close(), self._lock)
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the head or the next chunk would be given at once."""
+        return self._sequencer.is_due(self._kept)
+
     def peek(self) -> bytes | Failure:
         """Return the whole answer, ahead of its turn."""
         failure = self.response.failure

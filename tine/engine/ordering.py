@@ -52,7 +52,7 @@ class Sequencer:
         self._busy.pop(get_ident(), None)
         self._held.append(n)
         try:
-            if not (yield from until(partial(self._is_due, n), self.seconds(n))):
+            if not (yield from until(partial(self.is_due, n), self.seconds(n))):
                 self._give_up(n)
         finally:
             self._held.remove(n)
@@ -95,7 +95,7 @@ class Sequencer:
         self._note(f"order relaxed: step {n} was answered before its recorded turn")
         self.relax()
 
-    def _is_due(self, n: int | None) -> bool:
+    def is_due(self, n: int | None) -> bool:
         self._looks += 1
         return self._relaxed or not self._turns[n] or self._turns[n][0] == self._next
 

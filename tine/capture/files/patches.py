@@ -14,6 +14,7 @@ from tine.capture import stdio
 from tine.capture.boundary import Boundary, Function, Patch, where_present
 from tine.capture.files import open_files
 from tine.capture.files.tracker import FileTracker
+from tine.capture.wire.polling import escapes
 from tine.descriptors import place_of
 from tine.engine import frames, lanes
 from tine.engine.files.base import FileChange
@@ -119,6 +120,7 @@ def _open(original: Function) -> Function:
     ) -> Any:
         if (session := current()) is None:
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        escapes(file, "the use of its descriptor")
 
         def observed_opener(path: Any, flags: int) -> Any:
             with lanes.entered(session.lane):

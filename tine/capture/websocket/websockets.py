@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.websocket.link import VIA, Link, session_at
 from tine.capture.websocket.messages import Closed, Data
-from tine.capture.wire.sockets import run_blocking
+from tine.capture.wire.socket_link import run_blocking
 from tine.engine import lanes
 from tine.engine.session import Session, current_unless_first_rules
 from tine.engine.waiting import Waiting

@@ -4,19 +4,22 @@ An HTTP request is held until it is whole, since only then can the session say w
 each send and each receive is an effect. A live answer reaches the program byte for byte, as it arrives.
 
 Connecting is no step, because a pool opens as many connections as timing makes it. Only a failure to connect is one.
-While calls are served nothing is connected, and the first live call opens the connection.
+While calls are served nothing is connected. The first live call opens the connection, with its tunnel and its TLS.
 
 The methods that wait are coroutines, so that they are written once. Those of a blocking socket never suspend.
 """
 
 import weakref
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from tine.capture.wire import messages
+from tine.capture.wire import memory_tls, messages
 from tine.capture.wire.handshake import Handshake, readable
+from tine.capture.wire.readiness import Readiness
 from tine.engine import lanes, values
 from tine.engine.exchange import Live, Served
 from tine.engine.failures import raise_if
@@ -54,10 +57,15 @@ class Connections(Part):
         super().__init__(session)
         self.silent: set[Link] = set()
         self.names: dict[str, str] = {}
+        self.opened: Counter[tuple[str, str]] = Counter()  # By lane and place.
+        self.receives: Counter[str] = Counter()  # By lane.
+        self.looked_at: set[Readiness] = set()
 
     def close(self) -> None:
+        for readiness in list(self.looked_at):
+            readiness.close()
         for link in self.silent:
-            if link.is_polled:
+            if link.is_polled and not link.is_watched:
                 self.session.gap(_VIA, f"the descriptor of a connection to {link.place}", WRAP_IT, needs_world=True)
             elif link.is_new:
                 self.session.uncompared(f"a connection to {link.place} that the recording does not have")
@@ -70,6 +78,7 @@ class Link(ABC):
         self.address, self.is_tls = address, is_tls
         self.is_deferred = session.set_up().is_deferred
         self.is_polled = False  # The program has taken the descriptor.
+        self.is_watched = False  # It did so to wait on it.
         self.is_new = False  # The recording does not say that this connection could be made.
         self._connections = session.part(Connections)
         self._connections.silent.add(self)
@@ -77,6 +86,12 @@ class Link(ABC):
         if isinstance(address, tuple):
             host = self._connections.names.get(address[0], address[0])
             self.place = f"[{host}]:{address[1]}" if ":" in str(host) else f"{host}:{address[1]}"
+        self._connections.opened[session.lane.name, self.place] += 1
+        ordinal = self._connections.opened[session.lane.name, self.place]
+        name = f"readable {session.credentials.text(self.place)} {ordinal}"
+        self.readiness = Readiness(name, self._connections.receives)
+        self._upgrades: list[Callable[[], Awaitable[None]]] = []  # A deferred connection owes these once it opens.
+        self._owed: Callable[[], Awaitable[bytes]] | None = None  # The program has begun a tunnel, or TLS in memory.
         self._gap: tuple[str, str] | None = None
         self._handshake = Handshake()
         self._request: messages.RequestReader | None = None
@@ -95,9 +110,98 @@ class Link(ABC):
     @abstractmethod
     async def wait(self, waiting: Waiting[T]) -> T: ...
 
+    @abstractmethod
+    async def secure(self, context: Any, host: str | None) -> None:
+        """Really begin TLS."""
+
+    @abstractmethod
+    def end_tls(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def tls(self) -> Any:
+        """The real connection's TLS object, if it has one."""
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool:
+        """Whether there is a real connection."""
+
     @property
     def is_between_requests(self) -> bool:
         return not (self._has_turns or self._answer or self._unread)
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.readiness.sends or self._has_turns or self._request or self._gap or self.is_tls)
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._gap is not None
+
+    @property
+    def has_answer(self) -> bool:
+        return self._answer is not None
+
+    @property
+    def is_served(self) -> bool:
+        return not self.is_open or self._has_served_turns or isinstance(self._answer, _ServedAnswer)
+
+    @property
+    def _is_at_hand(self) -> bool:
+        return bool(self._unread or self._has_ended or self._owed)
+
+    def is_readable(self, real: Callable[[], bool], timeout: float | None) -> bool:
+        """Return whether a receive would not wait. `timeout` is for how long the program will look."""
+        if self._is_at_hand:
+            return True
+        if (session := current()) is None:
+            return self.is_served or real()
+        self._connections.looked_at.add(self.readiness)
+        if not self.is_served:
+            self.readiness.watched(session)
+            return real()
+        answer_is_due = self._answer.is_due if isinstance(self._answer, _ServedAnswer) else None
+        return self.readiness.is_due(session, timeout, answer_is_due)
+
+    def looked(self, is_readable: bool, timeout: float | None, session: Session | None = None) -> None:
+        """Report that the program has found the connection readable, or has waited in vain."""
+        session = session or current()
+        if session and not (self._is_at_hand or (is_readable and self._answer)):
+            self.readiness.found(session, is_readable, timeout, self.is_served)
+
+    def number(self, what: str, real: Callable[[], int], usual: int = 0) -> int:
+        """Return something that the real connection tells, or else told when it was recorded."""
+        value = usual if self.is_deferred else real()
+        if (session := current()) is None:
+            return value
+        recorded = session.read(f"{what} {session.credentials.text(self.place)}", lambda: value, _VIA)
+        return recorded if self.is_deferred else value
+
+    def agreed_protocol(self) -> str | None:
+        def real() -> int:
+            return int.from_bytes(((self.tls and self.tls.selected_alpn_protocol()) or "").encode())
+
+        number = self.number("protocol of", real)
+        return number.to_bytes((number.bit_length() + 7) // 8).decode() or None
+
+    async def upgrade(self, action: Callable[[], Awaitable[None]]) -> None:
+        """Do something to a deferred connection now if it has been opened, and otherwise when it is."""
+        self._upgrades.append(action)
+        if self.is_open:
+            await self.catch_up()
+
+    async def catch_up(self) -> None:
+        with lanes.suppress_capture(lanes.LIVE_CALL):
+            while self._upgrades:
+                await self._upgrades.pop(0)()
+
+    async def begin_tls(self, action: Callable[[], Awaitable[None]]) -> None:
+        self.is_tls, session = True, current()
+        if session:
+            await self.set_up(session, "secure", action)
+        if self.is_deferred or not session:
+            await self.upgrade(action)
 
     async def set_up(self, session: Session, verb: str, perform: Callable[[], Awaitable[None]]) -> None:
         """Connect or begin TLS, or fail to do so as the recording did."""
@@ -139,8 +243,13 @@ class Link(ABC):
     def send(self, data: bytes) -> None:
         if self._answer and current():
             self.give_up("a send during an HTTP answer")
+        if self._owed:
+            self.give_up("a send before its tunnel is open")
         if (session := self._session()) is None:
             return self._write_unrecorded(data)
+        if not (self.is_tls or self.tls or self._request) and (tls := memory_tls.take_over(data, self)):
+            self._owed = partial(self._secure_for, tls)
+            return None
         if not (self._request or self._has_turns) and messages.REQUEST_LINE.match(data):
             with lanes.suppress_capture():
                 self._request = messages.RequestReader(self._origin())
@@ -155,11 +264,15 @@ class Link(ABC):
     def flush(self) -> None:
         """Send what began like an HTTP request and is not a whole one."""
         if self._request:
-            held, self._request = bytes(self._request.raw), None
+            held, self._request, self._owed = bytes(self._request.raw), None, None
             session = self._session()
             self._send_turn(session, held) if session else self._write_unrecorded(held)
 
     async def receive(self, size: int) -> bytes:
+        if self._owed:
+            owed, self._owed = self._owed, None
+            self._unread += await owed()
+            return self.take(size)
         self.flush()
         if not self._unread and self._answer:
             answer = self._answer
@@ -188,6 +301,8 @@ class Link(ABC):
     def end(self) -> None:
         """Report that the program has closed the connection."""
         self.flush()
+        self._connections.looked_at.discard(self.readiness)
+        self.readiness.close()
         answer, self._answer = self._answer, None
         if answer:
             answer.close()
@@ -230,7 +345,9 @@ class Link(ABC):
         if upgrade := header(request.headers, "upgrade").lower():
             return self.give_up(f"an upgrade to {upgrade}", "websocket" if upgrade == "websocket" else _VIA)
         if request.method == "CONNECT":
-            return self.give_up("a tunnel")
+            self._owed = partial(self._tunnel, session, request.target, bytes(reader.raw))
+            return None
+        self.readiness.sent()
         self._request, self._has_ended = None, False
         self._connections.silent.discard(self)
         exchange = session.begin_http(request, body).block()
@@ -243,6 +360,46 @@ class Link(ABC):
             self._answer = _LiveAnswer(self, session, request, exchange)
         return None
 
+    async def _secure_for(self, tls: memory_tls.MemoryTls) -> bytes:
+        try:
+            await self.begin_tls(partial(self.secure, tls.context, tls.host))
+        except OSError as error:
+            tls.failure = error
+        return memory_tls.SECURED
+
+    async def _tunnel(self, session: Session, target: str, request: bytes) -> bytes:
+        """Return the proxy's answer. Only where the tunnel leads is stored of the request, and it is no effect."""
+
+        async def open_again() -> None:
+            if not messages.opens_tunnel(await self._ask_proxy(request)):
+                raise ConnectionError(f"the proxy has refused a tunnel to {target}")
+
+        self._request = None
+        self.readiness.sent()
+        exchange = await self.wait(self._begin(session, "tunnel through", target, effect=False))
+        if isinstance(exchange, Served):
+            answer = await self._served_bytes(exchange)
+            if messages.opens_tunnel(answer):
+                await self.upgrade(open_again)
+        else:
+            with exchange.sending():
+                answer = await self._ask_proxy(request)
+            self._deliver(session, exchange, answer)
+        if messages.opens_tunnel(answer):
+            self.place, self.is_tls = target, False
+        return answer
+
+    async def _ask_proxy(self, request: bytes) -> bytes:
+        """Read byte by byte, since what follows the answer is the server's."""
+        self.write(request)
+        reader, answer = messages.ResponseReader("CONNECT"), b""
+        with suppress(messages.MalformedError):
+            while not (answer.endswith(b"\r\n\r\n") and messages.opens_tunnel(answer)):
+                answer += (byte := await self.read(1))
+                if b"" in reader.feed(byte) or not byte:
+                    break
+        return answer
+
     def _send_turn(self, session: Session, data: bytes) -> None:
         if self._handshake.cannot_be_replayed(data, session.credentials):
             self.give_up("a handshake that cannot be replayed")
@@ -251,8 +408,9 @@ class Link(ABC):
         with session.locked():
             stored = self._handshake.stored(data, session.credentials)
         exchange = self._begin(session, "send", stored, really_sent=data.decode("latin-1")).block()
+        self.readiness.sent()
         if isinstance(exchange, Served):
-            self._has_served_turns = True
+            self._has_served_turns, self.readiness.is_owed = True, not exchange.is_kept
             exchange.drop()  # A send waits for nobody's turn.
             raise_if(exchange.peek())
             return None
@@ -264,31 +422,31 @@ class Link(ABC):
     async def _receive_turn(self, session: Session, size: int) -> bytes:
         if not self._may_take_turn():
             return await self._read_unrecorded(size)
+        self._connections.receives[session.lane.name] += 1
+        self.readiness.is_owed = False
         exchange = await self.wait(self._begin(session, "receive"))
         if isinstance(exchange, Served):
             self._has_served_turns = True
-            served = values.loads(raise_if(await self.wait(exchange.whole())) or b"null")
-            return served if isinstance(served, bytes) else str(served or "").encode()
+            return await self._served_bytes(exchange)
         self._refuse_if_half_served(session, exchange)
         with exchange.sending():
             # All that has come is one step, so that small reads do not cut a credential in two.
             data = await self.read(size if self.is_polled else max(size, READ_BYTES))
+        self._deliver(session, exchange, data)
+        return data
+
+    async def _served_bytes(self, exchange: Served) -> bytes:
+        served = values.loads(raise_if(await self.wait(exchange.whole())) or b"null")
+        return served if isinstance(served, bytes) else str(served or "").encode()
+
+    def _deliver(self, session: Session, exchange: Live, data: bytes) -> None:
         with session.locked():
             stored = values.Encoder().dumps(readable(session.credentials.known.replaced(data)))
         exchange.deliver(stored)
-        return data
 
     def _may_take_turn(self) -> bool:
         self._has_turns = True
-        if self.is_polled:  # Whether the descriptor was ready is not recorded.
-            self.give_up("the use of the descriptor")
         return self._gap is None
-
-    def polled(self) -> None:
-        """Report that the program has taken the descriptor."""
-        self.is_polled = True
-        if self._has_turns:
-            self._may_take_turn()
 
     def _refuse_if_half_served(self, session: Session, exchange: Live) -> None:
         if self._has_served_turns:
@@ -339,6 +497,7 @@ class _LiveAnswer:
             self.ends_connection = not data
             return data
         for part in parts:
+            self._link.readiness.answered += 1 if isinstance(part, Response) else len(part)
             if isinstance(part, Response):
                 self._has_head, self.ends_connection = True, messages.ends_connection(self._request, part)
                 _came_with_head(self._session, not data.endswith(b"\r\n\r\n") or any(parts[1:]))
@@ -366,12 +525,17 @@ class _ServedAnswer:
         self._has_head = self.is_over = False
         self.ends_connection = messages.ends_connection(request, exchange.response)
 
+    @property
+    def is_due(self) -> bool:
+        return self._exchange.is_due
+
     async def read(self, size: int) -> bytes:
         if self._has_head:
             return await self._chunk()
         if failure := await self._link.wait(self._exchange.head()):
             return self._fail(failure)
         self._has_head, head = True, messages.head_bytes(self._exchange.response)
+        self._link.readiness.answered += 1
         with_body = _came_with_head(self._session, False) and self._exchange.peek()
         if self._left == 0:
             await self._finish()
@@ -385,6 +549,7 @@ class _ServedAnswer:
         chunk = await self._link.wait(self._exchange.chunk())
         if isinstance(chunk, Failure):
             return self._fail(chunk)
+        self._link.readiness.answered += len(chunk)
         if self._left is not None:
             self._left -= len(chunk)
         if not chunk or self._left == 0:

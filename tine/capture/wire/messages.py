@@ -82,6 +82,10 @@ class ResponseReader:
         return chunk
 
 
+def opens_tunnel(answer: bytes) -> bool:
+    return re.match(rb"HTTP/1\.[01] 2\d\d", answer) is not None
+
+
 def head_bytes(head: Response) -> bytes:
     version = "HTTP/1.0" if head.version == "HTTP/1.0" else "HTTP/1.1"
     return _head(f"{version} {head.status} {head.reason}", head.headers)

@@ -1,134 +1,62 @@
-"""Blocking stream sockets. One that the program connects becomes an instance of a subclass, which talks to a `Link`.
+"""Stream sockets. One that the program connects becomes an instance of a subclass, which talks to a `Link`.
 
-Any other socket, such as a server's or an event loop's, keeps its class and its speed.
+Any other socket, such as a server's, keeps its class and its speed.
 """
 
+import errno
 import ipaddress
 import os
 import socket
-import weakref
-from collections.abc import Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.function_call import FunctionCall
-from tine.capture.wire.link import READ_BYTES, Connections, Link, session_for
+from tine.capture.wire.link import Connections, session_for
+from tine.capture.wire.socket_link import SocketLink, links, run_blocking
 from tine.engine import lanes
 from tine.engine.session import Session, current, current_recorded
-from tine.engine.waiting import Waiting
 from tine.objects.exchange import Request
-
-T = TypeVar("T")
 
 # These move bytes, or tell about the server, in ways that are not recorded.
 _NOT_SERVED = ("sendto", "sendmsg", "sendfile", "recvmsg", "recvmsg_into", "recvfrom", "recvfrom_into", "dup", "detach")
 _NOT_SERVED_IN_TLS = ("getpeercert", "get_channel_binding", "cipher", "version", "unwrap")
-
-_links: "weakref.WeakKeyDictionary[Any, _SocketLink]" = weakref.WeakKeyDictionary()
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-    raise AssertionError("a blocking socket suspended")
-
-
-class _SocketLink(Link):
-    """The real connection is the program's own socket, or one that is opened later if connecting was deferred."""
-
-    def __init__(self, session: Session, address: Any, is_tls: bool = False) -> None:
-        super().__init__(session, address, is_tls)
-        self.begin_tls: Callable[[Any], Any] = lambda plain: plain
-        self.opened: Any = None
-        self._socket: Callable[[], Any] = lambda: None
-        self._has_left_a_byte = False
-
-    def adopt(self, sock: Any) -> None:
-        cls: type = type(sock)
-        sock.__class__ = _linked_class(cls)
-        self._socket, _links[sock] = weakref.ref(sock), self
-
-    def write(self, data: bytes) -> None:
-        self._real().sendall(data)
-
-    async def read(self, size: int) -> bytes:
-        if self.is_deferred or self.is_tls or self.is_polled or size < READ_BYTES:
-            return bytes(self._real().recv(size))
-        # This may be more than the program asked for. The last byte stays in the socket, or `select` would hang.
-        data = bytes(socket.socket.recv(self._socket(), size, socket.MSG_PEEK))
-        if len(data) > 1:
-            socket.socket.recv(self._socket(), len(data) - 1)
-        self._has_left_a_byte = bool(data)
-        return data
-
-    def take(self, size: int) -> bytes:
-        data = super().take(size)
-        if self._has_left_a_byte and not self.unread_bytes:
-            self._has_left_a_byte = False
-            with suppress(OSError):
-                socket.socket.recv(self._socket(), 1)
-        return data
-
-    async def wait(self, waiting: Waiting[T]) -> T:
-        return waiting.block()
-
-    def _real(self) -> Any:
-        sock = self._socket()
-        if not self.is_deferred:
-            return _Unlinked(sock)
-        if self.opened is None:
-            if isinstance(self.address, tuple):
-                plain = socket.create_connection(self.address[:2], sock.gettimeout())
-            else:
-                plain = socket.socket(sock.family)
-                plain.connect(self.address)
-            self.opened = self.begin_tls(plain)
-        self.opened.settimeout(sock.gettimeout())
-        return self.opened
-
-
-class _Unlinked:
-    """A socket's own methods. A TLS socket's `recv` and `sendall` would call back into the subclass."""
-
-    def __init__(self, sock: Any) -> None:
-        self._methods: Any = super(_Linked, sock)
-        self._tls = getattr(sock, "_sslobj", None)
-
-    def recv(self, size: int) -> Any:
-        return self._methods.read(size) if self._tls else self._methods.recv(size)
-
-    def sendall(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._methods.send(rest) :]
 
 
 class _Linked:
     __slots__ = ()
 
     def sendall(self: Any, data: Any, flags: int = 0) -> None:
-        self.send(data, flags) if self.gettimeout() != 0 else super().sendall(data, flags)  # type: ignore[misc]
+        if _is_unusual(self, flags & ~getattr(socket, "MSG_NOSIGNAL", 0)):
+            super().sendall(data, flags)  # type: ignore[misc]
+        else:
+            self.send(data)
 
     def send(self: Any, data: Any, flags: int = 0) -> int:
         if _is_unusual(self, flags & ~getattr(socket, "MSG_NOSIGNAL", 0)):
             return int(super().send(data, flags))  # type: ignore[misc]
         whole = bytes(memoryview(data))
-        _links[self].send(whole)
+        links[self].send(whole)
         return len(whole)
 
     def recv(self: Any, size: int = 1024, flags: int = 0) -> bytes:
         if size <= 0 or _is_unusual(self, flags & ~(socket.MSG_WAITALL | socket.MSG_PEEK)):
-            return _links[self].take(size) or bytes(super().recv(size, flags) if size else b"")  # type: ignore[misc]
-        link = _links[self]
-        data = run_blocking(link.receive(size))
+            return links[self].take(size) or bytes(super().recv(size, flags) if size else b"")  # type: ignore[misc]
+        link = links[self]
+        if self.gettimeout() == 0:
+            flags &= ~socket.MSG_WAITALL
+            is_readable = link.is_readable(partial(link.read_ahead, size), timeout=0)
+            link.looked(is_readable, timeout=0)
+            if not is_readable:
+                raise self._nothing_yet()
+        data = run_blocking(link.receive_by(None, size))
         while (
             flags & socket.MSG_WAITALL
             and 0 < len(data) < size
-            and (more := run_blocking(link.receive(size - len(data))))
+            and (more := run_blocking(link.receive_by(None, size - len(data))))
         ):
             data += more
         if flags & socket.MSG_PEEK:
@@ -143,15 +71,23 @@ class _Linked:
 
     def fileno(self: Any) -> int:
         if current():
-            _links[self].polled()
+            links[self].is_polled = True
         return int(super().fileno())  # type: ignore[misc]
 
+    def getsockopt(self: Any, *arguments: Any) -> Any:
+        real = partial(super().getsockopt, *arguments)  # type: ignore[misc]
+        is_error = arguments == (socket.SOL_SOCKET, socket.SO_ERROR)
+        return links[self].number("error of", real) if is_error else real()
+
+    def _nothing_yet(self) -> OSError:
+        return BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
     def getpeername(self: Any) -> Any:
-        link = _links[self]
+        link = links[self]
         return link.address if link.is_deferred and current() else super().getpeername()  # type: ignore[misc]
 
     def shutdown(self: Any, how: int) -> None:
-        link = _links[self]
+        link = links[self]
         link.flush()
         if not link.is_deferred:
             super().shutdown(how)  # type: ignore[misc]
@@ -159,11 +95,11 @@ class _Linked:
             link.opened.shutdown(how)
 
     def _real_close(self: Any) -> None:
-        link = _links.get(self)  # The collector may have dropped it already.
+        link = links.get(self)  # The collector may have dropped it already.
         try:
             with suppress(OSError):
                 while link and link.has_half_a_head:  # The program has seen part of it, so the step must hold it.
-                    run_blocking(link.receive(1))
+                    run_blocking(link.receive_by(None, 1))
             if link:
                 link.end()
         finally:
@@ -179,32 +115,45 @@ class _LinkedTls(_Linked):
         return self.send(data)
 
     def read(self: Any, len: int = 1024, buffer: Any = None) -> Any:
-        if self.gettimeout() == 0:
-            _is_unusual(self, 0)
+        if _is_unusual(self, 0):
             return super().read(len, buffer)  # type: ignore[misc]
         return self.recv(len) if buffer is None else self.recv_into(buffer, len)
 
     def pending(self: Any) -> Any:
-        return _links[self].unread_bytes + super().pending()  # type: ignore[misc]
+        return links[self].unread_bytes + super().pending()  # type: ignore[misc]
 
     def do_handshake(self: Any, block: bool = False) -> None:
-        if not _links[self].is_deferred:
-            super().do_handshake(block)  # type: ignore[misc]
+        """It always blocks, since the number of tries could not be replayed."""
+        link = links[self]
+        handshake = partial(link.retrying, partial(super().do_handshake, block))  # type: ignore[misc]
+        if session := current():
+            run_blocking(link.set_up(session, "secure", handshake))
+        elif not link.is_deferred:
+            run_blocking(handshake())
+
+    def selected_alpn_protocol(self: Any) -> Any:
+        return links[self].agreed_protocol()
+
+    def _nothing_yet(self) -> OSError:
+        ssl = sys.modules["ssl"]
+        return ssl.SSLWantReadError(ssl.SSL_ERROR_WANT_READ, "The operation did not complete (read)")  # type: ignore[no-any-return]
 
 
 def _is_unusual(sock: Any, flags: int) -> bool:
     """Return whether this send or receive is left to the socket itself, and report that as a gap."""
     if socket.socket.fileno(sock) < 0:
         return True
-    if is_unusual := bool(flags or sock.gettimeout() == 0):
-        _links[sock].give_up("a flag" if flags else "non-blocking use")
-    return is_unusual
+    link = links[sock]
+    if flags or (link.has_given_up and sock.gettimeout() == 0 and not link.is_deferred):
+        link.give_up("a flag")
+        return True
+    return False
 
 
 def _not_served(name: str) -> Function:
     def method(sock: Any, *arguments: Any, **options: Any) -> Any:
         if current():
-            _links[sock].give_up(f"{name}()")
+            links[sock].give_up(f"{name}()")
         return getattr(super(_Linked, sock), name)(*arguments, **options)
 
     return method
@@ -218,7 +167,55 @@ def _linked_class(cls: type) -> type:
     return type(cls.__name__, (_LinkedTls if is_tls else _Linked, cls), members)
 
 
-def _set_up(link: _SocketLink, session: Session, verb: str, action: Callable[[], Any]) -> Any:
+def adopt(link: SocketLink, sock: Any) -> None:
+    cls: type = type(sock)
+    link.adopt(sock, _linked_class(cls))
+
+
+async def connect_awaited(sock: Any, address: Any, connect: Callable[[], Awaitable[None]]) -> None:
+    """Connect a socket in an event loop's way."""
+    if (session := _session_for(sock, address)) is None:
+        return await connect()
+    link = SocketLink(session, address)
+    link.is_watched = True
+    await link.set_up(session, "connect", connect)
+    return adopt(link, sock)
+
+
+def _session_for(sock: Any, address: Any) -> Session | None:
+    return session_for(address) if sock.type == socket.SOCK_STREAM and sock not in links else None
+
+
+def _secure_later(link: SocketLink, wrap: Callable[[Any], Any]) -> None:
+    async def upgrade() -> None:
+        link.opened.settimeout(link.opened.gettimeout() or None)
+        link.opened = wrap(link.opened)
+
+    if link.is_deferred:
+        run_blocking(link.upgrade(upgrade))
+
+
+def _begin_connecting(link: SocketLink, sock: Any, connect: Callable[[], None]) -> None:
+    """A socket that does not block learns later whether it has connected, from `getsockopt` or a failure."""
+
+    def real() -> int:
+        try:
+            with lanes.suppress_capture(lanes.LIVE_CALL):
+                connect()
+        except OSError as error:
+            if type(error).__module__ != "builtins" or not error.errno:
+                raise
+            return error.errno
+        return 0
+
+    code = link.number("begin to connect", real, errno.EINPROGRESS)
+    if code in (0, errno.EINPROGRESS):
+        adopt(link, sock)
+    if code:
+        raise OSError(code, os.strerror(code))
+
+
+def _set_up(link: SocketLink, session: Session, verb: str, action: Callable[[], Any]) -> Any:
     """Return what the action returns, or None if it is deferred."""
     result = None
 
@@ -232,24 +229,25 @@ def _set_up(link: _SocketLink, session: Session, verb: str, action: Callable[[],
 
 def _connect(original: Function) -> Function:
     def connect(sock: Any, address: Any) -> None:
-        is_usual = sock.type == socket.SOCK_STREAM and sock.gettimeout() != 0 and sock not in _links
-        session = session_for(address) if is_usual else None
-        if session is None:
+        if (session := _session_for(sock, address)) is None:
             original(sock, address)
             return
         context = getattr(sock, "context", None)
-        link = _SocketLink(session, address, is_tls=context is not None)
+        link = SocketLink(session, address, is_tls=context is not None)
         if context:
-            link.begin_tls = partial(context.wrap_socket, server_hostname=sock.server_hostname)
-        _set_up(link, session, "connect", partial(original, sock, address))
-        link.adopt(sock)
+            _secure_later(link, partial(context.wrap_socket, server_hostname=sock.server_hostname))
+        if sock.gettimeout() == 0:
+            _begin_connecting(link, sock, partial(original, sock, address))
+        else:
+            _set_up(link, session, "connect", partial(original, sock, address))
+            adopt(link, sock)
 
     return connect
 
 
 def _connect_ex(original: Function) -> Function:
     def connect_ex(sock: Any, address: Any) -> int:
-        if sock.gettimeout() == 0 or session_for(address) is None:
+        if _session_for(sock, address) is None:
             return int(original(sock, address))
         try:
             sock.connect(address)
@@ -269,13 +267,13 @@ def _create_connection(original: Function) -> Function:
         timeout = arguments[0] if arguments else options.get("timeout", socket.getdefaulttimeout())
         if timeout == 0 or (session := session_for(address)) is None:
             return original(address, *arguments, **options)
-        link = _SocketLink(session, address)
+        link = SocketLink(session, address)
         sock = _set_up(link, session, "connect", partial(original, address, *arguments, **options))
         if sock is None:
             sock = socket.socket()
             if isinstance(timeout, int | float | None):
                 sock.settimeout(timeout)
-        link.adopt(sock)
+        adopt(link, sock)
         return sock
 
     return create_connection
@@ -288,7 +286,8 @@ def _getaddrinfo(original: Function) -> Function:
             return real()
         name = os.fsdecode(host)
         with suppress(ValueError):
-            ipaddress.ip_address(name)
+            if not options.get("flags", arguments[3] if arguments[3:] else 0) & socket.AI_NUMERICHOST:
+                ipaddress.ip_address(name)
             with lanes.suppress_capture():  # An address needs no look-up.
                 return real()
         request = Request("look up", f"{name}:{port}", [("via", "socket")])
@@ -303,20 +302,18 @@ def _getaddrinfo(original: Function) -> Function:
 
 def _wrap_socket(original: Function) -> Function:
     def wrap_socket(context: Any, sock: Any, *arguments: Any, **options: Any) -> Any:
-        link, wrap = _links.get(sock), partial(original, context, sock, *arguments, **options)
+        link, wrap = links.get(sock), partial(original, context, sock, *arguments, **options)
         if link is None:
             return wrap()
-        link.is_tls, link.begin_tls = True, lambda plain: original(context, plain, *arguments, **options)
-        if link.opened:
-            link.opened = link.begin_tls(link.opened)
+        link.is_tls = True
+        _secure_later(link, lambda plain: original(context, plain, *arguments, **options))
         session = current()
         wrapped = _set_up(link, session, "secure", wrap) if session else None
         if wrapped is None:
             with lanes.suppress_capture():
                 wrapped = wrap()
-        sock.__class__ = type(sock).__bases__[-1]  # It is detached, and closing it must not end the link.
-        del _links[sock]
-        link.adopt(wrapped)
+        link.release(sock)
+        adopt(link, wrapped)
         return wrapped
 
     return wrap_socket
@@ -341,5 +338,5 @@ def _tls_patches(ssl: Any) -> list[Patch]:
 
 BOUNDARIES = [
     Boundary("socket", "socket", _socket_patches, requires=["socket._real_close"]),
-    Boundary("socket", "ssl", _tls_patches),
+    Boundary("socket", "ssl", _tls_patches, requires=["SSLContext._wrap_socket"]),
 ]
