@@ -64,6 +64,20 @@ def test_a_file_in_the_home_folder_is_as_it_was_recorded(project, move):
     assert not list(project.folder.with_name("other home").iterdir())
 
 
+def test_the_folders_above_a_new_file_are_as_they_were_recorded(project, move):
+    (project.folder.parent / ".acme/shop").mkdir(parents=True)
+    run = project.record("""
+        for folder in map(os.path.expanduser, ["~/.acme/shop", "~/.acme/shop/today", "~/.other/shop"]):
+            try:
+                open(f"{folder}/log", "w").close()
+            except FileNotFoundError:
+                print(os.path.isdir(folder), os.path.isdir(os.path.dirname(folder)))
+                os.makedirs(folder)
+    """)
+    project.exact(run)
+    assert move(run).replay(trust=True).verdict == "exact"
+
+
 def test_an_effect_in_the_home_folder_is_allowed_by_its_full_path(project):
     run = project.record("with open(os.path.expanduser('~/log'), 'a') as file: file.write('x')")
     run.fork(1).rerun(allow_effects=[str(project.folder.parent / "log")])

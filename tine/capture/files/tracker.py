@@ -181,7 +181,9 @@ class FileTracker(Part):
         try:
             found = os.stat(self._files.for_reading(path))
         except OSError:
-            return self._keep_before(path, Before("absent"), with_content=False)
+            missing = (part for part in lineage(path) if not os.path.lexists(self._files.for_reading(part)))
+            topmost = path if self.session.has_first_rules else [path, *missing][-1]
+            return self._keep_before(topmost, Before("absent"), with_content=False)
         if not stat.S_ISDIR(found.st_mode):
             is_seen = shows_content or path in self._read
             self._keep_before(path, Before("file", found.st_size), with_content=is_seen)

@@ -24,7 +24,7 @@ from tine.engine.files import view
 from tine.engine.files.base import MAX_CONTENT_BYTES, TEMPORARY, Database, FileChange, FileSystem, content_of, lineage
 from tine.errors import RefusedError
 from tine.objects.ids import blob_id
-from tine.objects.model import Before
+from tine.objects.model import FIRST_RULES, Before
 from tine.privacy.credentials import PLACEHOLDER
 from tine.privacy.files import with_credentials_of
 
@@ -45,6 +45,7 @@ class OverlayFiles(FileSystem):
         self._native = [name for name in engine.recorded.native if not name.startswith(TEMPORARY)]
         self._view = self._root + engine.folder if self._native else ""
         self._is_mounted = bool(self._view) and self._make_view()
+        self._absent = {self.path(name) for name, before in engine.recorded.before.items() if before.kind == "absent"}
         if not engine.plan.worker:
             self._restore_all()
 
@@ -103,15 +104,22 @@ class OverlayFiles(FileSystem):
                     now = content_of(path)
                     is_unchanged = engine.credentials.file(path, now) == content
                     content = now if is_unchanged else with_credentials_of(now, content)
+            self._restore_folders_above(path)
             self._restore(path, before, content)
         for path, content in self.carried.missing():
             if path not in self._restored:
-                topmost = [part for part in lineage(path) if not os.path.lexists(part)][-1]
-                if topmost != path:
-                    self._restore(topmost, Before("folder"), None)
+                self._restore_folders_above(path)
                 self._restore(path, Before("file"), content)
                 self.carried.standing_in.add(path)
         self.restore_made(0)
+
+    def _restore_folders_above(self, path: str) -> None:
+        """The recording found them, or it would have kept one of them as absent."""
+        missing = [folder for folder in lineage(os.path.dirname(path)) if not os.path.lexists(folder)]
+        is_known = self._engine.rules != FIRST_RULES and self._engine.plan.mode != "resume"
+        if missing and is_known and self._absent.isdisjoint(missing):
+            self._restore(missing[0], Before("folder"), None)
+            self._own(self._resolved(missing[-1]))
 
     def add_scratch(self, path: str, is_new: bool = False) -> None:
         if is_new:  # Its name is drawn as it was recorded, and the recording may have left it behind.
