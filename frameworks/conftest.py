@@ -1,0 +1,1 @@
+from tests.conftest import project, stage  # noqa: F401
