@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from tests.stage import KEY
+from tine.errors import RefusedError
+
 RESTARTS = """
     import random, uuid
     print(random.random(), uuid.uuid4(), flush=True)
@@ -27,11 +30,48 @@ def test_an_exec_before_the_first_step_is_followed(project):
     assert project.diverged(run).step == 2
 
 
+IN_ROUNDS = """
+    import subprocess, time
+    n = int((sys.argv[1:] or "0")[0])
+    get("/orders/1", authorization="Bearer " + "".join(reversed(os.environ["OPENAI_API_KEY"]))) if n == 0 else None
+    subprocess.run(f"echo round {n} > made.txt", shell=True)
+    notes = open("notes.txt").read() + ask(f"Go on {time.time()} " + open("made.txt").read())
+    with open("notes.txt", "w") as file: file.write(notes)
+    post("/payments", {"cents": 5 + n})
+    print(notes, flush=True)
+    if n < 2:
+        os.execv(sys.executable, [sys.executable, "agent.py", str(n + 1)])
+    ask("".join(reversed(os.environ["OPENAI_API_KEY"]))) if os.environ.get("LEAK") else None
+"""
+
+
+def test_an_exec_after_steps_is_followed(project):
+    (project / "notes.txt").write_text("Start.")
+    run = project.record(IN_ROUNDS)
+    assert [step.kind for step in run.steps] == ["http", *["process", "model", "file", "http"] * 3]
+    (project / "made.txt").unlink()
+    assert not project.exact(run).notes
+    before = project.files()
+    branch = run.fork(7, model="other").rerun()
+    assert [hit.json["model"] for hit in project.stage.hits] == ["other"] * 2 and project.files() == before
+    project.exact(branch)
+    project.edit("5 + n", "5 + min(n, 1)")
+    assert project.diverged(run).step == 13
+
+
+def test_a_secret_stays_out_after_an_exec_and_the_run_is_not_resumed(project, monkeypatch):
+    monkeypatch.setenv("LEAK", "yes")
+    (project / "notes.txt").write_text("Start.")
+    run = project.record(IN_ROUNDS + "    os.kill(os.getpid(), 9)", exit_code=-9)
+    assert KEY[::-1].encode() in project.recorded_hits[-1].body and KEY[::-1].encode() not in project.stored()
+    with pytest.raises(RefusedError, match="exec"):
+        run.resume()
+
+
 @pytest.mark.parametrize(
     ("before", "command"),
     [
-        ('ask("Hi")', '[sys.executable, "agent.py", "again"]'),
-        ('ledger = open("ledger.txt", "a")', '[sys.executable, "agent.py", "again"]'),
+        ('ask("Hi")', '[sys.executable, "-I", "agent.py", "again"]'),
         ("pass", '[sys.executable, "-I", "agent.py", "again"]'),
         ("pass", '["/usr/bin/env", sys.executable, "agent.py", "again"]'),
     ],

@@ -1,5 +1,8 @@
 """Workers of `multiprocessing` and of process pools are part of the run."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.stage import KEY
@@ -23,6 +26,7 @@ JOBS = """
         print(ask(str(answers) + open("out2.txt").read()))
 """
 WAYS = {
+    "joblib": "import joblib; answers = joblib.Parallel(2)(joblib.delayed(work)(n) for n in range(3))",
     "executor": "with ProcessPoolExecutor(2, context) as pool: "
     "answers = [done.result() for done in as_completed([pool.submit(work, n) for n in range(3)])]",
     "pool": "with context.Pool(2) as pool: answers = [*pool.map(work, range(2)), pool.apply(work, (2,))]",
@@ -39,7 +43,8 @@ def passes(project, run):
 
 
 @pytest.mark.parametrize(
-    ("way", "method"), [("executor", "fork"), ("executor", "spawn"), ("pool", "forkserver"), ("processes", "fork")]
+    ("way", "method"),
+    [("joblib", "spawn"), ("executor", "fork"), ("executor", "spawn"), ("pool", "forkserver"), ("processes", "fork")],
 )
 def test_the_calls_of_workers_are_steps(project, way, method):
     run = project.record(JOBS.replace("START", WAYS[way]), method)
@@ -83,10 +88,29 @@ def test_a_reruns_worker_is_confined(project):
     assert len(project.stage.hits) == 2 and not (project / "escaped").exists()
 
 
-def test_a_budget_and_a_resume_are_refused(project):
+def test_all_workers_share_one_budget(project):
+    code = ONE_WORKER.replace('ask("After it")', ONE_WORKER.splitlines()[4].strip() + "; worker.start(); worker.join()")
+    fork = project.record(code).fork(1, model="gpt-5")
+    both = fork.rerun(max_cost=1).cost
+    project.stage.hits.clear()
+    with pytest.raises(RerunError, match="over budget"):
+        fork.rerun(max_cost=both * 0.75)
+    assert len(project.stage.hits) == 1
+
+
+@pytest.mark.parametrize(("first", "options"), [("import tine; tine.record()", None), ("pass", {"redact": ["email"]})])
+def test_workers_that_are_not_followed_are_a_gap(project, first, options):
+    project.write(f"    {first}{ONE_WORKER}")
+    project.record(**options) if options else subprocess.run([sys.executable, "agent.py"], check=True)
+    run, project.stage.hits = project.repo.get(), []
+    assert "multiprocessing" in str(run.coverage.gaps) and run.replay().verdict == "refused"
+    with pytest.raises(RefusedError, match="multiprocessing"):
+        run.fork(1, model="other").rerun()
+    assert not project.stage.hits
+
+
+def test_a_resume_is_refused(project):
     run = project.record(ONE_WORKER + "    os.kill(os.getpid(), 9)", exit_code=-9)
-    with pytest.raises(RerunError, match="across worker processes"):
-        run.fork(1, model="gpt-5").rerun(max_cost=1)
     with pytest.raises(RefusedError, match="worker processes"):
         run.resume()
     assert not project.stage.hits

@@ -101,7 +101,6 @@ class Engine:
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}
         self._prefixes = PrefixCache()
-        self._budget = None if plan.max_cost is None else Budget(plan.max_cost)
         self._missing_credentials = sorted(name for name, value in os.environ.items() if PLACEHOLDER in value)
 
         store = store or Store(Path(plan.store))
@@ -109,6 +108,7 @@ class Engine:
         self.playback = Playback(plan, source, store, self._http_call)
         self.matcher, base = self.playback.matcher, self.playback.base
         self.siblings = Siblings(plan, self.matcher)
+        self._budget = None if plan.max_cost is None else Budget(plan.max_cost, self.siblings)
         self.recorded = base.manifest
         self.rules = self.recorded.rules if plan.run else CURRENT_RULES
         self.credentials = credentials_under(self.rules, dict(os.environ), plan.secrets)
@@ -128,7 +128,8 @@ class Engine:
             self._repairs = Repairs(self.recorder.note, plan.mode == "resume", self.playback.editor.edits)
         self._orders: dict[str, list[int]] = defaultdict(list)  # No order is kept among processes.
         for n in filter(self.matcher.is_in_prefix, source.order(base)):
-            self._orders[lanes.job_of(self.playback.steps[n - 1].lane)].append(n)
+            if n in self.matcher.index.unused:  # Any other was served before an `exec`.
+                self._orders[lanes.job_of(self.playback.steps[n - 1].lane)].append(n)
         self.main = self.begin_job(plan.worker)
         self.recorder.describe("plugins", sorted(self.plugins))
         self.declared = plan.declared or self.recorded.declared or Declared()

@@ -18,6 +18,14 @@ class Worker(Value, frozen=True):
     first_process: int
 
 
+class Handover(Value, frozen=True):
+    """What a program that has made steps leaves to the one that takes its place through `exec`."""
+
+    tips: Sequence[Id]
+    unseen: int  # This many child processes and tools have run.
+    secrets: int  # The descriptor of a file without a name, which holds those that it has learned.
+
+
 class Plan(Value, frozen=True):
     mode: Literal["record", "replay", "rerun", "resume"]
     store: str
@@ -38,4 +46,5 @@ class Plan(Value, frozen=True):
     timeout: float | None = None
     hash_seed: str | None = None  # PYTHONHASHSEED as the user had it, before the launcher set it.
     is_successor: bool = False  # The program has taken another's place through `exec`.
+    handover: Handover | None = None
     worker: Worker | None = None

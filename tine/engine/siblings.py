@@ -1,13 +1,14 @@
 """What the processes of one run tell each other.
 
 Each worker process has an engine of its own, and all write to one journal. They must still agree on which recorded
-steps are taken, what came before a new step, and which files the overlay holds. Each appends its news to one file,
-and reads the others' before it acts. Until a worker starts, there is no file.
+steps are taken, what came before a new step, what is spent, and which files the overlay holds. Each appends its news to
+one file, and reads the others' before it acts. Until a second process starts, there is no file.
 """
 
 import fcntl
 import json
 import os
+import time
 from _thread import RLock
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,10 +20,11 @@ from tine.engine.lanes import Lane
 from tine.engine.matcher import Decision, Matcher, Progress, Query, WaitFor
 from tine.engine.plan import Plan
 
-Kind = Literal["progress", "finished", "owned", "stopped"]
+Kind = Literal["progress", "finished", "owned", "stopped", "cost"]
 
 PATIENCE_SECONDS = 30  # Another process may have yet to import its libraries.
-_open, _write, _getpid = os.open, os.write, os.getpid  # taken now, before any interceptor replaces them
+# These are taken now, before any interceptor replaces them.
+_open, _write, _getpid, _monotonic_ns = os.open, os.write, os.getpid, time.monotonic_ns
 
 
 class Siblings:
@@ -33,8 +35,11 @@ class Siblings:
         self._unsent: list[tuple[Kind, Any]] = []
         self._unread: dict[Kind, list[Any]] = defaultdict(list)
         self._starters: dict[str, Lane] = {}  # These lanes of ours have handed work to another process.
-        if plan.worker:
+        self._name = f"{_getpid()} {_monotonic_ns()}"  # A process keeps its id through `exec`.
+        if plan.worker or plan.handover:
             self._join()
+        if plan.handover and not plan.worker:
+            self.catch_up()
 
     @property
     def exist(self) -> bool:
@@ -43,6 +48,14 @@ class Siblings:
     def started_by(self, lane: Lane) -> None:
         """Note that a lane hands work to another process."""
         self._starters[lane.name] = lane
+        self.share()
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._starters)
+
+    def share(self) -> None:
+        """Begin to tell other processes, with all that has happened so far."""
         if not self.exist:
             self._join()
             for kind, value in self._unsent:
@@ -54,7 +67,7 @@ class Siblings:
         if self._descriptor is None:
             self._unsent.append((kind, value))
         else:
-            _write(self._descriptor, json.dumps([_getpid(), kind, value]).encode() + b"\n")
+            _write(self._descriptor, json.dumps([self._name, kind, value]).encode() + b"\n")
 
     def news(self, kind: Kind) -> list[Any]:
         """Return what the others have told of this kind since the last call."""
@@ -65,7 +78,7 @@ class Siblings:
             *lines, unfinished = data.split(b"\n")
             self._position += len(data) - len(unfinished)
             for process, told, value in map(json.loads, lines):
-                if process != _getpid():
+                if process != self._name:
                     self._unread[told].append(value)
             return self._unread.pop(kind, [])
 
@@ -81,7 +94,7 @@ class Siblings:
         """Ask the matcher, while no other process does."""
         if self._descriptor is None or not self._plan.run:
             return self._matcher.decide(query)
-        with self._alone(self._descriptor):
+        with self.alone():
             self.catch_up()
             decision = self._matcher.decide(query)
             self.tell("progress", self._matcher.progress())
@@ -95,9 +108,12 @@ class Siblings:
         path = os.path.join(self._plan.scratch, "siblings")
         self._descriptor = descriptors.keep(_open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600))
 
-    @staticmethod
     @contextmanager
-    def _alone(descriptor: int) -> Iterator[None]:
+    def alone(self) -> Iterator[None]:
+        """Keep the other processes out of such a block."""
+        if (descriptor := self._descriptor) is None:
+            yield
+            return
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         try:
             yield

@@ -30,7 +30,7 @@ from tine.errors import TineError
 from tine.objects.codec import escape_surrogates
 from tine.objects.model import Gap
 from tine.runtime import kernel
-from tine.runtime.successor import follow_exec
+from tine.runtime.successor import follow_exec, take_over
 from tine.runtime.workers import end_with_parent, follow_workers
 from tine.store.journal import JournalFile
 
@@ -83,9 +83,12 @@ def attach(scratch: str, boot_folder: str) -> None:
 def _start_engine(plan: Plan, journal: JournalFile, stop: Callable[[], NoReturn]) -> Engine:
     try:
         engine = Engine(plan, journal, stop)
-        if plan.is_successor:
-            engine.reads.skip(RunBuilder(journal).reads)
+        so_far = RunBuilder(journal) if plan.is_successor else None
+        if so_far:
+            engine.reads.skip(so_far.reads)
         boundaries.start(Session(engine.main), engine.plugins)
+        if so_far and plan.handover:
+            take_over(engine, plan.handover, so_far.manifest)
     except TineError as error:
         append_event(journal, refusal(error))
         stop()

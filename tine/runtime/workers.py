@@ -23,11 +23,12 @@ from tine.capture.guard import Libraries
 from tine.engine import lanes
 from tine.engine.engine import Engine
 from tine.engine.plan import Plan, Worker
-from tine.engine.session import Session
+from tine.engine.session import Session, current_unless_first_rules
 from tine.objects.model import FIRST_RULES
 from tine.runtime.planting import plant
 
 _METHODS = (None, "fork", "spawn", "forkserver")
+_LOKY = "joblib.externals.loky.backend"
 _PLANTED = ("TINE_SESSION", "PYTHONPATH", "PYTHONHASHSEED")
 _starting: ContextVar[Plan | None] = ContextVar("tine.starting", default=None)
 _getpid, _sleep = os.getpid, time.sleep  # taken now, before any interceptor replaces them
@@ -50,6 +51,9 @@ def follow_workers(start_engine: Callable[[Plan], None], hash_seed: int | None) 
         "multiprocessing.context": lambda module: [Patch(module.ForkServerProcess, "_Popen", _without_a_server)],
         "multiprocessing.popen_fork": lambda module: [Patch(module.Popen, "_send_signal", _send_signal)],
         "concurrent.futures.process": lambda module: [Patch(module.ProcessPoolExecutor, "submit", _submit)],
+        "joblib.parallel": lambda module: [Patch(module.Parallel, "__call__", _in_parallel)],
+        "joblib._memmapping_reducer": lambda module: [Patch(module, "_get_temp_dir", _shared_folder)],
+        f"{_LOKY}.fork_exec": lambda module: [Patch(module, "fork_exec", partial(_fork_exec, hash_seed))],
     }
     install(Boundary("process", module, each) for module, each in patches.items())
 
@@ -75,7 +79,8 @@ class Job:
     place: Worker
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if (engine := Engine.current()) is None:
+        engine = Engine.current()
+        if engine is None or not engine.plan.worker:  # joblib may run it in the first process after all.
             return self.function(*arguments, **options)
         with lanes.entered(engine.begin_job(self.place)):
             try:
@@ -106,6 +111,8 @@ def _place(function: Any) -> Worker | None:
 
 def _is_standard(process: Any) -> bool:
     """Other libraries start their workers in ways that tine does not know, and it may not load in another Python."""
+    if process._Popen.__module__ == f"{_LOKY}.process":
+        return True
     method = sys.modules["multiprocessing"].get_start_method(allow_none=True)
     spawn = sys.modules.get("multiprocessing.spawn")
     is_this_python = spawn is None or os.fsdecode(spawn.get_executable()) == sys.executable
@@ -118,10 +125,8 @@ def _start(original: Function) -> Function:
         place = _place(getattr(process, "_target", None) or process) if _is_standard(process) else None
         if not (engine and place):
             return original(process)
-        if engine.plan.max_cost is not None:
-            engine.refuse("--max-cost cannot be kept across worker processes", "leave out --max-cost")
         engine.gap("process", "what worker processes print, or leave unfinished", "return it from the job")
-        plan = replace(engine.plan, worker=place, is_successor=False)
+        plan = replace(engine.plan, worker=place, is_successor=False, handover=None)
         with engine.locked():
             engine.recorder.describe("unsettled", True, "it had worker processes")
             engine.recorder.flush()
@@ -154,14 +159,27 @@ def _bootstrap(start_engine: Callable[[Plan], None], original: Function) -> Func
     return bootstrap
 
 
+def _planted(plan: Plan, hash_seed: int | None) -> dict[str, str]:
+    """Return the variables through which a new Python finds a worker's plan."""
+    own_seed = os.environ.get("PYTHONHASHSEED")
+    environ = plant(replace(plan, hash_seed=own_seed), [], os.environ, None if own_seed else hash_seed)
+    return {name: environ[name] for name in _PLANTED if name in environ}
+
+
+def _fork_exec(hash_seed: int | None, original: Function) -> Function:
+    def fork_exec(cmd: Any, keep_fds: Any, env: dict[str, str] | None = None) -> Any:
+        plan = _starting.get()
+        return original(cmd, keep_fds, (env or {}) | _planted(plan, hash_seed) if plan else env)
+
+    return fork_exec
+
+
 def _spawn(hash_seed: int | None, original: Function) -> Function:
     def spawnv_passfds(path: Any, args: list[Any], passfds: Any) -> Any:
         plan = _starting.get()
         if plan is None or "--multiprocessing-fork" not in args:
             return original(path, args, passfds)
-        own_seed = os.environ.get("PYTHONHASHSEED")
-        environ = plant(replace(plan, hash_seed=own_seed), [], os.environ, None if own_seed else hash_seed)
-        variables = [f"{name}={environ[name]}" for name in _PLANTED if name in environ]
+        variables = [f"{name}={value}" for name, value in _planted(plan, hash_seed).items()]
         return original(b"/usr/bin/env", ["env", *variables, path, *args[1:]], passfds)
 
     return spawnv_passfds
@@ -218,10 +236,35 @@ def _tasks(original: Function) -> Function:
         tasks: Iterator[Any] = original(pool, result_job, func, iterable)
         if place is None:
             return tasks
-        name = place.lane.removesuffix(lanes.WORKER)
-        return (
-            (job, n, Job(function, replace(place, lane=f"{name}.{n}{lanes.WORKER}")), *rest)
-            for job, n, function, *rest in tasks
-        )
+        return ((job, n, _nth_job(function, place, n), *rest) for job, n, function, *rest in tasks)
 
     return guarded_task_generation
+
+
+def _in_parallel(original: Function) -> Function:
+    def call(parallel: Any, iterable: Any) -> Any:
+        """joblib batches its tasks by how long they take, so each task is a job."""
+        has_processes = type(parallel._backend).__name__ == "LokyBackend" and parallel.n_jobs not in (None, 1)
+        if not (has_processes and (place := _place(parallel))):
+            return original(parallel, iterable)
+        jobs = ((_nth_job(function, place, n), *rest) for n, (function, *rest) in enumerate(iterable))
+        return original(parallel, list(jobs) if hasattr(iterable, "__len__") else jobs)
+
+    return call
+
+
+def _shared_folder(original: Function) -> Function:
+    def get_temp_dir(*arguments: Any, **options: Any) -> Any:
+        """joblib passes large arrays through files here. A helper process that tine does not follow deletes them."""
+        folder, *rest = original(*arguments, **options)
+        if session := current_unless_first_rules():
+            with session.locked():
+                session.files.add_scratch(folder, is_new=True)
+                folder = session.files.for_reading(folder)
+        return folder, *rest
+
+    return get_temp_dir
+
+
+def _nth_job(function: Function, place: Worker, n: int) -> Job:
+    return Job(function, replace(place, lane=f"{place.lane.removesuffix(lanes.WORKER)}.{n}{lanes.WORKER}"))

@@ -30,7 +30,7 @@ from tine.engine.files.base import (
 from tine.engine.session import Part, Session, current_recorded
 from tine.objects.exchange import Headers, Request
 from tine.objects.ids import blob_id
-from tine.objects.model import Before
+from tine.objects.model import Before, Manifest
 
 _MAX_WATCHED = 64
 MAX_STORE_BYTES = 128 << 20
@@ -91,6 +91,16 @@ class FileTracker(Part):
     @property
     def has_run_unseen(self) -> bool:
         return self._unseen > 0
+
+    @property
+    def unseen(self) -> int:
+        return self._unseen
+
+    def take_over(self, so_far: Manifest, unseen: int) -> None:
+        """Go on from what the program before an `exec` had found."""
+        self._before.update({self._files.path(name): before for name, before in so_far.before.items()})
+        self._read.update(map(self._files.path, so_far.files))
+        self._unseen = unseen
 
     def before_reading(self, path: str) -> None:
         self.catch_up()

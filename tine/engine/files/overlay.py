@@ -46,7 +46,7 @@ class OverlayFiles(FileSystem):
         self._view = self._root + engine.folder if self._native else ""
         self._is_mounted = bool(self._view) and self._make_view()
         self._absent = {self.path(name) for name, before in engine.recorded.before.items() if before.kind == "absent"}
-        if not engine.plan.worker:
+        if not (engine.plan.worker or engine.plan.handover):
             self._restore_all()
 
     @property
