@@ -45,7 +45,7 @@ from tine.engine.recorder import Recorder, Write
 from tine.engine.repairs import Repairs
 from tine.engine.siblings import PATIENCE_SECONDS, Siblings
 from tine.engine.sleeps import Sleeps
-from tine.engine.surroundings import Surroundings
+from tine.engine.surroundings import FOLDER, Surroundings
 from tine.engine.translated import TranslatedCall
 from tine.engine.waiting import Wait, Waiting, until
 from tine.errors import Paused, RefusedError, TineError
@@ -137,6 +137,10 @@ class Engine:
             self.recorder.describe("declared", to_builtins(self.declared))
         self.surroundings = Surroundings(self.folder, self.recorded.surroundings, self._keep_surrounding)
         self.playback.map_surroundings(self.surroundings.known)
+        # A harness has a translation of its own, and a worker may have begun in another folder than the program.
+        is_one_folder = list(self.recorded.surroundings.values()).count(FOLDER) < 2
+        has_workers = any(lanes.job_of(step.lane) for step in self.playback.steps)
+        self._maps_answers = not self.recorded.harness and (is_one_folder or not has_workers)
         redaction.start(plan, self.playback, self.recorder, self._hook_failed)
 
     @staticmethod
@@ -372,6 +376,8 @@ class Engine:
         return self._serve(reply, slot, n, partial(lane.finished, id_, frozenset(step.parents)))
 
     def _with_folders_of_here(self, call: Call, reply: Reply, n: int) -> Reply:
+        if not self._maps_answers:
+            return reply
         reply, kinds = moved_folders.in_answer(call, reply, self.surroundings)
         for kind in kinds:
             self.recorder.append(Loosened(n, kind))

@@ -10,6 +10,7 @@ from tine.engine import frames
 from tine.engine.engine import Engine
 from tine.engine.housekeeping import is_in_a_cache, is_in_a_preset, movable_folders
 from tine.objects.model import FIRST_RULES
+from tine.privacy.credentials import Credentials
 from tine.privacy.files import MAX_KEY_BYTES, may_hold_credentials, with_throwaway_key
 
 _MAX_BYTES_OF_A_RUN = 16 << 20
@@ -52,7 +53,9 @@ class CarriedFiles:
         is_of_project = not name.startswith(("~/", os.sep))
         is_cached = not is_of_project and is_in_a_cache(path, libraries)
         if len(content) > MAX_KEY_BYTES:
-            return content if is_cached and credentials.file(path, content) == content else None
+            # The run must learn nothing from this search, which a replay does not make.
+            is_clean = is_cached and Credentials({}).file(path, content) == content == credentials.scrub(content)
+            return content if is_clean else None
         if not (is_cached or may_hold_credentials(path)) or os.path.basename(path).startswith(".env"):
             return None
         if libraries and (is_in_a_preset(path, libraries) or _is_own_key(path, content)):

@@ -117,7 +117,7 @@ class OverlayFiles(FileSystem):
         """The recording found them, or it would have kept one of them as absent."""
         missing = [folder for folder in lineage(os.path.dirname(path)) if not os.path.lexists(folder)]
         is_known = self._engine.rules != FIRST_RULES and self._engine.plan.mode != "resume"
-        if missing and is_known and self._absent.isdisjoint(missing):
+        if missing and is_known and self._absent.isdisjoint(lineage(os.path.dirname(path))):
             self._restore(missing[0], Before("folder"), None)
             self._own(self._resolved(missing[-1]))
 
