@@ -389,6 +389,16 @@ def test_psycopg2_resumes_and_reruns(project, paid):
     assert "ReadOnlySqlTransaction" in run.rerun().outcome.exception and paid() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("cls", ["extensions.connection", "extras.RealDictConnection"])
+def test_psycopg2_connects_through_a_constructor(project, paid, cls):
+    code = PSYCOPG2.replace("psycopg2.connect", f"psycopg2.{cls}").replace("import psycopg2", "import psycopg2.extras")
+    run = as_without_tine(project, code)
+    assert run.step(1).name == "postgres connect"
+    project.edit("[1]", "[5]")
+    run.rerun()
+    assert paid() == [1, 2, 3]
+
+
 def test_psycopg2_names_its_gaps(project, paid):
     run = project.record(program(PSYCOPG2 + "pass"))
     project.edit("\npass", "\ndb.lobject()\ndb.cursor('named').execute('select 1')")
@@ -501,7 +511,51 @@ def test_asyncpg_has_prepared_a_statement_in_an_earlier_run(project, paid):
 
 
 def test_asyncpg_names_its_gaps(project, paid):
-    plain = project.record(program(on_asyncpg("pass")))
-    project.edit("pass", 'await db.copy_records_to_table("paid", records=[(1, 1)])')
+    plain = project.record(program(on_asyncpg("async with db.transaction(): pass")))
+    project.edit("pass", 'await (await db.cursor("insert into paid(cents) values (1) returning id")).fetch(1)')
     project.diverged(plain)
-    assert paid() == [] and [gap.detail for gap in project.record().coverage.gaps] == ["asyncpg's COPY"]
+    assert paid() == [] and "cursor over a statement that writes" in project.record().coverage.gaps[0].detail
+
+
+CURSORS = """
+        await db.execute("insert into paid(cents) select generate_series(1, 9)")
+        async with db.transaction():
+            print([row[0] async for row in db.cursor("select cents from paid where cents > $1 order by 1", 4, prefetch=2)])
+            up, down = [await db.cursor(f"select cents from paid order by cents {way}") for way in ("asc", "desc")]
+            print(await up.forward(2), (await up.fetchrow())[0], (await down.fetchrow())[0])
+            die()
+            print([row[0] for row in await up.fetch(2)])
+"""
+
+
+def test_asyncpg_cursors(project, paid):
+    run = killed(project, on_asyncpg(CURSORS)).resume()
+    assert run.outcome.stdout == "[5, 6, 7, 8, 9]\n2 3 9\n[4, 5]\n" and run.coverage.complete
+    assert not any(step.effect for step in run.steps if "cursor_" in step.name)
+    project.exact(run)
+    project.edit("up.fetch(2)", "down.fetch(2)")
+    project.diverged(run)
+    assert run.rerun().outcome.stdout.endswith("[8, 7]\n") and len(paid()) == 9
+
+
+def test_asyncpg_copy(project, paid):
+    code = """
+        import io
+        def records(): yield [len(ask("How much?")) * 0 + 1]
+        print(await db.copy_records_to_table("paid", records=records(), columns=["cents"]))
+        print(await db.copy_to_table("paid", source=io.BytesIO(b"2\\n3\\n"), columns=["cents"]))
+        for bad in ([[2]], [["two"]]):
+            try: await db.copy_records_to_table("paid", records=bad, columns=["cents"])
+            except (asyncpg.UniqueViolationError, TypeError) as error: print(type(error).__name__)
+        print(await db.copy_from_query("select cents from paid order by 1", output="paid.csv"), open("paid.csv").read())
+    """
+    run = as_without_tine(project, on_asyncpg(code))
+    assert run.outcome.stdout == "COPY 1\nCOPY 2\nUniqueViolationError\nTypeError\nCOPY 3 1\n2\n3\n\n"
+    assert [step.effect for step in run.steps if "copy" in step.name] == [True, True, True, False]
+    project.edit("3", "4")
+    assert project.diverged(run).effect == "postgres copy paid"
+    project.edit("order by 1", "order by 1 desc")
+    assert run.rerun().outcome.stdout.endswith("COPY 3 3\n2\n1\n\n") and paid() == [1, 2, 3]
+    project.edit('b"2', 'b"5')
+    run.rerun(allow_effects=["postgres copy paid"])
+    assert paid() == [1, 2, 3, 4, 5]

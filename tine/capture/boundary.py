@@ -22,6 +22,7 @@ from tine.capture import hooks
 Function = Callable[..., Any]
 
 _IMMUTABLE_TYPE = 1 << 8
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)  # That of `tp_flags` in a type.
 _FEATURES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 
 unpatched: dict[str, str] = {}  # For each library that could not be patched, what went wrong and the boundary's name.
@@ -102,11 +103,20 @@ def where_present(owner: Any, wrap: Callable[[Any], Any], *names: str) -> list[P
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
     """As `setattr`, which a built-in type such as `datetime` refuses."""
-    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
+    if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
+        setattr(owner, name, value)
+    elif name == "__init__":  # C code calls a slot of the type, which only `setattr` brings up to date.
+        flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
+        if flags.value != owner.__flags__:
+            raise AttributeError(f"this Python keeps the flags of {owner.__name__} elsewhere")
+        flags.value &= ~_IMMUTABLE_TYPE
+        try:
+            setattr(owner, name, value)
+        finally:
+            flags.value |= _IMMUTABLE_TYPE
+    else:
         gc.get_referents(vars(owner))[0][name] = value
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
-    else:
-        setattr(owner, name, value)
 
 
 def _patch(boundary: Boundary, module: ModuleType) -> None:

@@ -5,14 +5,15 @@ Then it is either let through, or the answer is written for them, so a replay ru
 """
 
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.postgres import frames
-from tine.capture.postgres.asyncpg_transports import Backend, Tap, greeting
+from tine.capture.postgres.asyncpg_transports import LAST_OF_A_COPY, LAST_OF_A_REQUEST, Backend, Tap, greeting
 from tine.capture.postgres.link import IN_A_TOOL, VIA, Address, Link, Results, Server, Work, adrive
 from tine.capture.postgres.results import Result
 from tine.capture.postgres.sql import Description, Statement
@@ -24,8 +25,12 @@ _PARAMETERS = {  # Each method of the protocol that makes a round trip, and its 
     "prepare": ("stmt_name", "query", "timeout"),
     "bind_execute": ("state", "args", "portal_name", "limit", "return_extra", "timeout"),
     "bind_execute_many": ("state", "args", "portal_name", "timeout"),
+    "bind": ("state", "args", "portal_name", "timeout"),
+    "execute": ("state", "portal_name", "limit", "return_extra", "timeout"),
+    "close_portal": ("portal_name", "timeout"),
+    "copy_out": ("copy_stmt", "sink", "timeout"),
+    "copy_in": ("copy_stmt", "reader", "data", "records", "record_stmt", "timeout"),
 }
-_UNCAPTURED = {"bind": "cursor", "execute": "cursor", "close_portal": "cursor", "copy_in": "COPY", "copy_out": "COPY"}
 _CHANGING_TYPES = {"create", "alter", "drop", "do"}
 _NEVER = 1e9  # A stand-in has this time-out, since asyncpg would connect to cancel the call.
 _ABANDONED = frames.rejection({"S": "ERROR", "C": "57014", "M": "tine did not send this"})
@@ -45,6 +50,7 @@ class _State:
     tap: Tap
     run: _Run | None = None
     described: dict[str, Result] = field(default_factory=dict)
+    portals: dict[str, frames.Portal] = field(default_factory=dict)
     is_busy: bool = False
 
 
@@ -150,17 +156,55 @@ def _method(name: str, original: Function) -> Function:
         real = partial(original, protocol, *arguments, **options)
         if state is None or (session and state.tap.real and session.set_up().is_deferred):
             _guard("connection that was opened before the run", None)
-        elif given.get("portal_name"):
-            _guard("cursor", state)
+        elif (session or not state.tap.real) and (cursor := _unusual_cursor(state, name, given)):
+            _guard(cursor, state)
         elif session or not state.tap.real:
             if not state.tap.real:
                 given["timeout"] = _NEVER
+            sink, chunks = await _hold_copy(given)
             leading = [given.pop(each) for each in _PARAMETERS[name]]
             call = partial(original, protocol, *leading, *arguments[len(leading) :], **given)
-            return await _captured(session, state, name, leading, call)
+            result = await _captured(session, state, name, leading, call)
+            if chunks:
+                await sink(b"".join(chunks))
+            return result
         return await _unseen(state, real)
 
     return method
+
+
+def _unusual_cursor(state: _State, name: str, given: dict[str, Any]) -> str | None:
+    if not given.get("portal_name"):
+        return None
+    if name.startswith("bind"):  # The write would happen at a fetch, which is no effect.
+        return None if Statement(given["state"].query).role == "read" else "cursor over a statement that writes"
+    return None if given["portal_name"] in state.portals else "cursor that was opened in a tool or before the run"
+
+
+async def _hold_copy(given: dict[str, Any]) -> tuple[Any, list[bytes]]:
+    """The program's own code gives and takes the data of a COPY, so it runs before and after the step.
+
+    Return the program's sink, and the list that takes its place.
+    """
+
+    async def keep(chunk: Any) -> None:
+        chunks.append(bytes(chunk))
+
+    async def again(pieces: list[bytes]) -> AsyncIterator[bytes]:
+        for piece in pieces:
+            yield piece
+
+    chunks: list[bytes] = []
+    sink, reader, records = given.get("sink"), given.get("reader"), given.get("records")
+    if sink:
+        given["sink"] = keep
+    if isinstance(reader, AsyncIterable):
+        given["reader"] = again([bytes(memoryview(piece)) async for piece in reader])
+    if isinstance(records, AsyncIterable):
+        given["records"] = [copy(record) async for record in records]
+    elif records is not None:
+        given["records"] = [copy(record) for record in records]
+    return sink, chunks
 
 
 async def _unseen(state: _State | None, real: Callable[[], Awaitable[Any]]) -> Any:
@@ -177,14 +221,16 @@ async def _captured(session: Session | None, state: _State, name: str, arguments
         raise _driver().InterfaceError("cannot perform operation: another operation is in progress")
     if session and state.run is not (run := session.part(_Run)):
         state.run, state.described = run, {}
-    sql = arguments[0].query if name.startswith("bind") else arguments[name == "prepare"]
+    if not state.tap.protocol.is_in_transaction():
+        state.portals.clear()
+    sql = arguments[0].query if name.startswith(("bind", "execute")) else arguments[name == "prepare"]
     if name == "prepare" and sql in state.described and state.tap.real:
         return await call()
     if name.startswith("bind") and sql not in state.described:
         await state.tap.protocol.prepare("", sql, arguments[-1], record_class=_driver().Record)
     state.is_busy = True
     try:
-        return await _RoundTrip(state, call).make(session, sql)
+        return await _RoundTrip(state, name, call).make(session, sql)
     finally:
         state.is_busy = False
 
@@ -192,10 +238,11 @@ async def _captured(session: Session | None, state: _State, name: str, arguments
 class _RoundTrip:
     """One call of the protocol, which runs as a task. It is answered in the end, by the server or by tine."""
 
-    def __init__(self, state: _State, call: Function) -> None:
+    def __init__(self, state: _State, name: str, call: Function) -> None:
         import asyncio
 
         self._state, self._tap, self._link = state, state.tap, state.link
+        self._name = name
         self._sent: list[bytes] = []
         self._is_let_through = False
         self._whole = asyncio.get_running_loop().create_future()
@@ -205,6 +252,7 @@ class _RoundTrip:
     async def _held_back(self, call: Function) -> Any:
         await self._tap.protocol._wait_for_cancellation()
         self._tap.held, self._tap.is_whole = self._sent, self._hold_no_more
+        self._tap.last_letters = LAST_OF_A_COPY if self._name == "copy_in" else LAST_OF_A_REQUEST
         try:
             return await call()
         finally:
@@ -221,8 +269,15 @@ class _RoundTrip:
         self._task.add_done_callback(self._ended)
         try:
             await self._whole
-            statements = frames.statements_in(b"".join(self._sent), sql, described.get(sql, Result()))
-            if statements:  # There are none if asyncpg has rejected an argument.
+            sent, description = b"".join(self._sent), described.get(sql, Result())
+            if self._name.startswith("copy"):
+                statements = frames.copies_in(sent)
+            else:
+                statements = frames.statements_in(sent, sql, description, self._state.portals)
+            if sent and self._tap.has_dropped_a_copy:
+                self._tap.has_dropped_a_copy = False
+                self._tap.answer(_ABANDONED + frames.ready(self._link.transaction))
+            elif statements:  # There are none if asyncpg has rejected an argument.
                 facts, is_known = dict(self._link.facts), isinstance(statements[0], Description) and sql in described
                 results = [[described[sql]]] if is_known else await self._results(session, statements)
                 self._learn(statements, results)
@@ -290,12 +345,15 @@ class _RoundTrip:
             self._tap.held = None
 
 
-def _not_captured(what: str, original: Function) -> Function:
-    async def method(protocol: Any, *arguments: Any, **options: Any) -> Any:
-        _guard(what, state := _state_of(protocol))
-        return await _unseen(state, partial(original, protocol, *arguments, **options))
+def _cancel(original: Function) -> Function:
+    def _cancel_current_command(connection: Any, waiter: Any, *arguments: Any) -> None:
+        state = _state_of(connection._protocol)
+        if state and state.tap.has_dropped_a_copy:  # The server has heard nothing of it.
+            waiter.set_result(None)
+        else:
+            original(connection, waiter, *arguments)
 
-    return method
+    return _cancel_current_command
 
 
 def _add_log_listener(original: Function) -> Function:
@@ -314,7 +372,7 @@ def _patches(driver: Any) -> Iterator[Patch]:
     yield Patch(protocol, "connection_made", _connection_made)
     yield Patch(protocol, "data_received", _data_received)
     yield from (Patch(protocol, name, partial(_method, name)) for name in _PARAMETERS)
-    yield from (Patch(protocol, name, partial(_not_captured, what)) for name, what in _UNCAPTURED.items())
+    yield Patch(driver.Connection, "_cancel_current_command", _cancel)
 
 
 _REQUIRES = (

@@ -15,13 +15,14 @@ T = TypeVar("T")
 
 PID = "backend_pid number"
 _TOLD = (*REPORTED, "crdb_version", "crate_version", "padb_revision")  # asyncpg knows a server's kind by the last.
-_LAST_OF_A_REQUEST = (b"S", b"H", b"Q")  # These are a sync, a flush and a plain query.
+LAST_OF_A_REQUEST = b"SHQ"  # These are a sync, a flush and a plain query.
+LAST_OF_A_COPY = b"cf"  # It is done, or has failed.
 
 
 class Tap:
     """The transport of one connection. Without a `real` one below it, it is a stand-in.
 
-    While `held` is a list, what asyncpg writes goes there, and `is_whole` is called at the end of a request.
+    While `held` is a list, what asyncpg writes goes there, and `is_whole` is called after one of the `last_letters`.
     While `heard` is a list, it gets a copy of what the server sends.
     """
 
@@ -29,6 +30,8 @@ class Tap:
         self.protocol, self.real, self._loop = protocol, real, loop
         self.held: list[bytes] | None = None
         self.heard: list[bytes] | None = None
+        self.last_letters = LAST_OF_A_REQUEST
+        self.has_dropped_a_copy = False
         self.is_whole: Callable[[], object] = lambda: None
         self.on_abort: Callable[[], object] = lambda: None
         self._ready = frames.ready("none")  # The last message that told the state of the transaction.
@@ -42,7 +45,8 @@ class Tap:
     def write(self, data: Any) -> None:
         if self.held is not None:
             self.held.append(data := bytes(data))
-            if any(letter in _LAST_OF_A_REQUEST for letter, _ in frames.frames(data)):
+            self.has_dropped_a_copy = data.startswith(b"f")
+            if any(letter in self.last_letters for letter, _ in frames.frames(data)):
                 self.is_whole()
         elif self.real:
             self.real.write(data)
@@ -54,6 +58,15 @@ class Tap:
     def writelines(self, pieces: Sequence[Any]) -> None:
         for piece in pieces:
             self.write(piece)
+
+    def pause_reading(self) -> None:
+        """Only a COPY pauses, for a slow receiver. One that is a step is read whole."""
+        if self.real and self.heard is None:
+            self.real.pause_reading()
+
+    def resume_reading(self) -> None:
+        if self.real:
+            self.real.resume_reading()
 
     def abort(self) -> None:
         (self.real.abort if self.real else self.on_abort)()

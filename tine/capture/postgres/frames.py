@@ -94,17 +94,45 @@ class Bound:
     """A statement's `native`, if it was prepared: its messages, which need no earlier one, and its result's columns."""
 
     messages: bytes
+    columns: list[Column] | None = None
+    done: bytes = b""  # The letter of the server's answer, if that is not the usual end of a command.
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The `native` of a COPY. Its messages hold all the data that goes in."""
+
+    messages: bytes
+    goes_in: bool
+
+
+@dataclass(frozen=True)
+class Portal:
+    """A cursor of the protocol's. Its steps read as those of a cursor in SQL, under a name that every run gives it."""
+
+    alias: str
     columns: list[Column] | None
 
 
-def statements_in(sent: bytes, sql: str, description: Result) -> list[Statement]:
+def statements_in(sent: bytes, sql: str, description: Result, portals: dict[str, Portal]) -> list[Statement]:
     """Read one round trip. If it binds a statement that was prepared earlier, that is `sql`, with this description."""
     statements: list[Statement] = []
     binding = b""
     for letter, body in frames(sent):
         reader = _Reader(body)
         if letter == b"Q":
-            statements.append(Statement(reader.text()))
+            statements.append(_query(reader.text(), portals))
+        elif letter == b"B" and (name := reader.text()):
+            query = _bound(sql, description, body.split(b"\0", 2)[2], portal=name)
+            portals[name] = Portal(f"cursor_{len(portals) + 1}", query.native.columns)
+            declared = f"declare {portals[name].alias} cursor for {sql}"
+            statements.append(Statement(declared, query.parameters, Bound(query.native.messages, done=b"2")))
+        elif letter == b"E" and (name := reader.text()):
+            fetch = f"fetch {reader.numbers('I')[0]} {portals[name].alias}"
+            statements.append(Statement(fetch, native=Bound(frame(letter, body), portals[name].columns)))
+        elif letter == b"C" and body.startswith(b"P"):
+            close = f"close {portals[body[1:-1].decode()].alias}"
+            statements.append(Statement(close, native=Bound(frame(letter, body), done=b"3")))
         elif letter == b"P":
             _, parsed = reader.text(), reader.text()
             sql, description = parsed, description if parsed == sql else Result()
@@ -117,7 +145,23 @@ def statements_in(sent: bytes, sql: str, description: Result) -> list[Statement]
     return statements
 
 
-def _bound(sql: str, description: Result, binding: bytes, limit: int) -> Statement:
+def _query(sql: str, portals: dict[str, Portal]) -> Statement:
+    start, _, name = sql.rpartition(" ")
+    if name not in portals:
+        return Statement(sql)
+    return Statement(f"{start} {portals[name].alias}", native=_bound(sql, Result(), bytes(6)).native)
+
+
+def copies_in(sent: bytes) -> list[Statement]:
+    """Read a COPY. There is no statement if the driver gave up while it wrote the data."""
+    messages = list(frames(sent))
+    if not messages or messages[-1][0] == b"f":
+        return []
+    goes_in, data = len(messages) > 1, b"".join(body for letter, body in messages if letter == b"d")
+    return [Statement(_Reader(messages[0][1]).text(), [cell(data)] if goes_in else None, Copy(sent, goes_in))]
+
+
+def _bound(sql: str, description: Result, binding: bytes, limit: int = 0, portal: str = "") -> Statement:
     reader, types = _Reader(binding), _parameter_types(description)
     formats, values = reader.numbers(f"{reader.count()}H"), list(reader.values())
     parameters: Any = [*map(_readable, values, [*types, *[0] * len(values)], _are_binary(formats, len(values)))]
@@ -127,7 +171,8 @@ def _bound(sql: str, description: Result, binding: bytes, limit: int) -> Stateme
         columns = [Column(each.name, each.type, is_binary=are_binary[n]) for n, each in enumerate(columns)]
     # The values were encoded for these types, whatever the server would infer today.
     parse = frame(b"P", b"\0", _text(sql), _counted("I", [oid if oid < _FIRST_OWN_TYPE else 0 for oid in types]))
-    messages = parse + frame(b"B", b"\0\0", binding) + frame(b"E", b"\0", struct.pack("!I", limit))
+    messages = parse + frame(b"B", _text(portal), b"\0", binding)
+    messages += b"" if portal else frame(b"E", b"\0", struct.pack("!I", limit))
     return Statement(sql, {"values": parameters, "limit": limit} if limit else parameters, Bound(messages, columns))
 
 
@@ -142,6 +187,8 @@ def request_for(statements: Sequence[Statement]) -> bytes:
         return frame(b"P", b"\0", _text(first.sql), b"\0\0") + frame(b"D", b"S\0") + frame(b"S")
     if first.native is None:
         return frame(b"Q", _text(first.sql))
+    if isinstance(first.native, Copy):
+        return first.native.messages
     return b"".join(each.native.messages for each in statements) + frame(b"S")
 
 
@@ -154,8 +201,12 @@ def results_in(received: Sequence[Frame], statements: Sequence[Statement]) -> li
     rows: list[list[Cell]] = []
     for letter, body in received:
         reader, bound = _Reader(body), statements[min(len(results), len(statements) - 1)].native
-        columns = bound.columns if bound else None
-        if letter == b"t":
+        columns = bound.columns if isinstance(bound, Bound) else None
+        if isinstance(bound, Bound) and letter == bound.done:
+            results.append(Result())
+        elif letter == b"d":
+            rows.append([cell(body)])
+        elif letter == b"t":
             rows = [[str(oid) for oid in reader.numbers(f"{reader.count()}I")]]
         elif letter in b"Tn" and isinstance(statements[0], Description):
             results.append(Result("", [_column(reader) for _ in range(reader.count())] if body else None, rows))
@@ -204,11 +255,21 @@ def answer_with(results: Sequence[Sequence[Result]], statements: Sequence[Statem
                 sent.append(rejection(result.error))
             elif isinstance(statement, Description):  # The driver has not asked for a sync.
                 return _describing(result)
+            elif isinstance(statement.native, Copy):
+                sent.append(_copying(result, statement.native.goes_in))
+            elif statement.native and statement.native.done:
+                sent.append(frame(statement.native.done))
             elif not result.is_skipped:
                 sent += (_row(row, result.columns or []) for row in result.rows)
                 is_suspended = result.columns is not None and not result.tag
                 sent.append(frame(b"s") if is_suspended else frame(b"C", _text(result.tag)))
     return b"".join(sent) + ready(after)
+
+
+def _copying(result: Result, goes_in: bool) -> bytes:
+    data = b"".join(frame(b"d", bytes_of(row[0]) or b"") for row in result.rows)
+    middle = frame(b"G", bytes(3)) if goes_in else frame(b"H", bytes(3)) + data + frame(b"c")
+    return middle + frame(b"C", _text(result.tag))
 
 
 def _describing(description: Result) -> bytes:

@@ -130,39 +130,40 @@ def _done(work: Callable[[], Any]) -> Work[Any]:
 
 
 def _connect(original: Function) -> Function:
-    def connect(dsn: str, connection_factory: Any = None, **options: Any) -> Any:
-        real = partial(original, dsn, connection_factory=connection_factory, **options)
-        if (session := current_unless_first_rules()) is None:
-            return real()
+    """`psycopg2.connect` and every `connection_factory` lead to this constructor."""
+
+    def __init__(connection: Any, dsn: Any, *arguments: Any, **options: Any) -> None:
+        real = partial(original, connection, dsn, *arguments, **options)
+        if (session := current_unless_first_rules()) is None or dsn is values.NOWHERE:
+            return real()  # type: ignore[no-any-return]
+        if any(arguments) or any(options.values()):
+            _guard("asynchronous mode")
+            return real()  # type: ignore[no-any-return]
         extensions = _driver().extensions
-        cls = connection_factory or extensions.connection
-        if any(options.values()) or cls.__init__ is not extensions.connection.__init__:
-            _guard("asynchronous mode" if any(options.values()) else "connection_factory with its own constructor")
-            return real()
         parameters = extensions.parse_dsn(dsn)
         passwords = [parameters[name] for name in PASSWORDS if parameters.get(name)]
         for password in passwords:
             session.credentials.hide(password)
-        connections = []
 
         def open_server() -> Server:
-            connection = original(dsn)
-            connection.autocommit = True  # The stand-in sends its own BEGIN.
-            return _Connected(connection)
+            other = extensions.connection.__new__(extensions.connection)
+            original(other, dsn)
+            other.autocommit = True  # The stand-in sends its own BEGIN.
+            return _Connected(other)
 
         def perform() -> Server:
-            connections.append(real())
-            return _Connected(connections[0])
+            real()
+            return _Connected(connection)
 
         link = Link(Address.of(parameters), _driver().OperationalError, open_server, " ".join(passwords))
-        is_real = session.lane.is_recorded and drive(link.connect(session, partial(_done, perform)))
-        connection = connections[0] if is_real else values.unconnected(cls)
+        if not (session.lane.is_recorded and drive(link.connect(session, partial(_done, perform)))):
+            values.leave_unconnected(connection)
         _states[connection] = _State(link)
         if link.facts.get("client_encoding", "UTF8") != "UTF8":
             _guard("use of another encoding than UTF-8", connection)
-        return connection
+        return None
 
-    return connect
+    return __init__
 
 
 def _state_of(connection: Any) -> _State | None:
@@ -489,7 +490,7 @@ def _patches(driver: Any) -> Iterator[Patch]:
     def as_property(of: Function, served: Function, original: Any) -> property:
         return property(of(served, original.__get__))
 
-    yield Patch(driver, "_connect", _connect)
+    yield Patch(connection, "__init__", _connect)
     yield Patch(driver.Error, "diag", _diag)
     yield Patch(cursor, "execute", _execute)
     yield Patch(cursor, "executemany", _executemany)

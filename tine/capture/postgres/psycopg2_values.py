@@ -32,21 +32,21 @@ _DIAGNOSTICS = {
     "L": "source_line",
     "R": "source_function",
 }
+NOWHERE = "sslmode=unconnected"  # libpq gives up on this before it opens a socket.
 
 
-def unconnected(cls: Any) -> Any:
-    """Return a connection that can still quote and cast. libpq gives up before it opens a socket."""
+def leave_unconnected(connection: Any) -> None:
+    """Set a new connection up so that it can still quote and cast."""
     driver = sys.modules["psycopg2"]
-    connection = cls.__new__(cls)
     with suppress(driver.OperationalError):
-        driver.extensions.connection.__init__(connection, "sslmode=unconnected")
-    return connection
+        driver.extensions.connection.__init__(connection, NOWHERE)
 
 
 @cache
 def scratch_cursor() -> Any:
     extensions = sys.modules["psycopg2"].extensions
-    return extensions.cursor(unconnected(extensions.connection))
+    leave_unconnected(connection := extensions.connection.__new__(extensions.connection))
+    return extensions.cursor(connection)
 
 
 def quoted(query: Any, parameters: Any) -> bytes:

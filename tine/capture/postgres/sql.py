@@ -20,6 +20,7 @@ _WRITING = re.compile(
     r"|\b(nextval|setval|pg_notify|pg_\w*advisory(?!_unlock_all)\w*|pg_\w+_backend|pg_reload_conf|pg_stat_reset\w*|pg_\w*slot\w*"
     r"|pg_logical_emit_message|pg_switch_wal|pg_promote|lo_(?!get)\w+|lowrite|dblink\w*) \("
 )
+_COPYING_OUT = re.compile(r"copy .* to stdout\b")
 _TWO_PHASE = re.compile(r"(prepare transaction|(commit|rollback) prepared)\b")
 _OF_THE_CONNECTION = re.compile(r"\bcreate (\w+ )*?temp(orary)?\b|\binto temp|\bpg_temp\b|\bpg_(try_)?advisory_lock")
 _CALL = re.compile(
@@ -27,7 +28,7 @@ _CALL = re.compile(
     r"|count|sum|min|max|avg|lower|upper|now|version|current_schema|current_setting|set_config"
     r"|pg_advisory_unlock_all) )[^\W\d]\w* \("
 )
-_TABLE = re.compile(r"\b(?:into|update|from|table|truncate)(?: (?:table|only|if|not|exists))* ((?:\w+ \. )?\w+)")
+_TABLE = re.compile(r"\b(?:into|update|from|table|truncate|^copy)(?: (?:table|only|if|not|exists))* ((?:\w+ \. )?\w+)")
 # Django and SQLAlchemy name a cursor or a savepoint after the address of an object or a thread.
 _MADE_UP = re.compile(
     r'\A((?:declare|fetch|move|close|show cursor|savepoint|release|rollback)\b[\w ]*?"?\w*?)[0-9a-f]{9,}', re.IGNORECASE
@@ -90,7 +91,7 @@ class Statement:
     @property
     def is_query(self) -> bool:
         """Whether it computes rows, and so may run a function that writes."""
-        return any(verb in (*_QUERIES, "fetch", "move") for verb in self.verbs)
+        return any(verb in (*_QUERIES, "fetch", "move") for verb in self.verbs) or self._has(_COPYING_OUT)
 
     @property
     def may_write_unseen(self) -> bool:
@@ -134,7 +135,7 @@ class Description(Statement):
 
 
 def _role(command: str) -> Role:
-    verb = command.partition(" ")[0]
+    verb = "select" if _COPYING_OUT.match(command) else command.partition(" ")[0]
     if _TWO_PHASE.match(command) or (verb in _QUERIES and _WRITING.search(command)):
         return "write"
     if verb in _SETTINGS or (verb in _QUERIES and "set_config (" in command):
