@@ -55,7 +55,7 @@ class Shop:
         return Item(count=sum(item.count for item in items))
 
     def Chat(items, context):
-        yield from items
+        yield from (Shop.Order(item, context) for item in items)
 
 
 if __name__ == "__main__":

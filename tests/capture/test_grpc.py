@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import tine
 from tests.project import AGENTS
 from tests.stage import closed_port, wait_until_listening
 
@@ -72,11 +73,69 @@ def test_record_replay_and_rerun(project, ordered, client):
     project.edit("alice", "bob")
     assert project.diverged(run).step == 1
     project.edit("kettle", "teapot")
-    assert run.rerun().outcome.stdout.startswith("teapot 7 kettle\n[1, 2, 3] 9") and ordered() == ["kettle"]
+    assert run.rerun().outcome.stdout.startswith("teapot 7 kettle\n[1, 2, 3] 9") and ordered() == ["kettle", "hi"]
 
 
-def test_a_conversation_is_a_gap_and_is_blocked(project, ordered):
-    run = project.record(BLOCKING)
-    project.edit('iter([Item(name="hi")])', 'Item(name=word) for word in ["hi"]')
-    assert "/shop.Shop/Chat" in project.diverged(run).reason
-    assert [gap.boundary for gap in project.record().coverage.gaps] == ["grpc"]
+CONVERSATIONS = {
+    "blocking": """
+        import grpc, queue
+        from grpc_shop import Item, Stub
+        ask("Go?")
+        words = queue.Queue()
+        with grpc.insecure_channel(os.environ["SHOP"]) as channel:
+            call = Stub(channel).Chat(Item(name=word) for word in iter(words.get, None))
+            words.put("kettle")
+            for answer in call:
+                print(answer.name)
+                words.put("lid" if answer.name == "kettle" else None)
+    """,
+    "async": """
+        import asyncio, grpc
+        from grpc_shop import Item, Stub
+        async def main():
+            ask("Go?")
+            words = asyncio.Queue()
+            async def requests():
+                while word := await words.get(): yield Item(name=word)
+            async with grpc.aio.insecure_channel(os.environ["SHOP"]) as channel:
+                words.put_nowait("kettle")
+                async for answer in Stub(channel).Chat(requests()):
+                    print(answer.name)
+                    words.put_nowait("lid" if answer.name == "kettle" else None)
+        asyncio.run(main())
+    """,
+    "write": """
+        import asyncio, grpc
+        from grpc_shop import Item, Stub
+        async def main():
+            ask("Go?")
+            async with grpc.aio.insecure_channel(os.environ["SHOP"]) as channel:
+                call = Stub(channel).Chat()
+                for word in ("kettle", "lid"):
+                    await call.write(Item(name=word))
+                    print((await call.read()).name)
+                await call.done_writing()
+                assert await call.read() is grpc.aio.EOF
+        asyncio.run(main())
+    """,
+}
+
+
+@pytest.mark.parametrize("style", CONVERSATIONS)
+def test_each_request_of_a_conversation_is_a_step(project, ordered, style):
+    run = project.record(CONVERSATIONS[style])
+    assert run.coverage.complete and run.outcome.stdout == "kettle\nlid\n"
+    names = [step.name.removeprefix("grpc shop.Shop/") for step in run.steps[1:]]
+    assert names == ["Chat", "Chat send", "Chat send", "Chat end"]
+    project.exact(run)
+    project.edit('"lid"', '"cup"')
+    assert project.diverged(run).effect == "grpc shop.Shop/Chat send"
+    assert [step.origin for step in run.rerun().steps[-2:]] == ["simulated"] * 2
+    with pytest.raises(tine.TineError, match="was served"):
+        run.rerun(allow_effects=["Chat"])
+    with pytest.raises(tine.TineError, match="allow both"):
+        run.fork(1, model="other").rerun(allow_effects=["grpc shop.Shop/Chat"])
+    assert ordered() == ["kettle", "lid"]
+    rerun = run.fork(1, model="other").rerun(allow_effects=["Chat"])
+    assert rerun.outcome.stdout == "kettle\ncup\n" and ordered() == ["kettle", "lid", "kettle", "cup"]
+    project.exact(rerun)

@@ -1,11 +1,14 @@
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
+import tine
 from tests.project import AGENTS, needs
 from tests.stage import closed_port, wait_until_listening
+from tine.engine.waiting import STALL_SECONDS
 
 FIRST_SDK = os.environ.get("TINE_TEST_MCP_1")
 CLIENT = """
@@ -87,6 +90,27 @@ def test_a_subscription_is_one_step_that_holds_its_events(project, served):
     project.exact(run)
     project.edit("shop://kettle", "shop://teapot")
     assert project.diverged(run).step == 2
+
+
+@pytest.mark.parametrize("served", ["http"], indirect=True)
+def test_a_rerun_within_a_subscription(project, served):
+    run = project.record("""
+        import asyncio, mcp
+        async def main():
+            async with mcp.Client(os.environ["MCP_URL"]) as client, client.listen(resource_subscriptions=["shop://kettle"]) as events:
+                await client.call_tool("restock", {"item": "kettle"})
+                print((await anext(events)).uri)
+                await asyncio.to_thread(get, "/quick")
+        asyncio.run(main())
+    """)
+    longer = run.step(2).seconds + STALL_SECONDS + 0.5
+    project.stage.routes["/slow"] = lambda handler, _: (time.sleep(longer), handler.stream([b"late"]))
+    project.edit("/quick", "/slow")
+    assert run.rerun().outcome.stdout == "shop://kettle\n" and [hit.path for hit in project.stage.hits] == ["/slow"]
+    with pytest.raises(tine.TineError, match="would not hear"):
+        run.fork(3).rerun(allow_effects=["restock"])
+    project.edit("/slow", "/quick")
+    assert run.fork(2).rerun(allow_effects=["restock"]).outcome.stdout == "shop://kettle\n"
 
 
 SESSION = """

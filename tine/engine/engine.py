@@ -452,7 +452,15 @@ class Engine:
             response, body = redaction.restore(self.credentials.redactor, reply)
             reply = replace(reply, response=response, body=body)
         return Served(
-            self.lock, self.recorder, self._sequencer, reply, slot=slot, kept=kept, done=done, stop=self._stop_at
+            self.lock,
+            self.recorder,
+            self._sequencer,
+            reply,
+            slot=slot,
+            kept=kept,
+            done=done,
+            stop=self._stop_at,
+            is_busy=lambda: bool(self._open_calls),
         )
 
     def _try_going_live(self) -> bool:

@@ -169,6 +169,7 @@ class Served:
     """A call whose answer is at hand. The head and each chunk wait for their recorded turn.
 
     `kept` is its number in the recorded run, if it is that run's own step. `stop` ends the program at a step.
+    `is_busy` tells whether a live call is under way.
     """
 
     def __init__(
@@ -182,10 +183,11 @@ class Served:
         kept: int | None,
         done: Callable[[], None],
         stop: Callable[[int | None, Verdict, str, str], NoReturn],
+        is_busy: Callable[[], bool],
     ) -> None:
         self.response, self.is_kept = reply.response, kept is not None
         self._lock, self._recorder, self._sequencer = lock, recorder, sequencer
-        self._slot, self._kept, self._done, self._stop = slot, kept, done, stop
+        self._slot, self._kept, self._done, self._stop, self._is_busy = slot, kept, done, stop, is_busy
         self._unread = split(reply.body, self.response.chunks)[::-1]
         self._is_open = True
 
@@ -273,10 +275,15 @@ class Served:
         if has_length and not (self._unread or self.response.partial or self.response.failure):
             yield from self._close()
 
+    def _until_idle(self) -> Wait[None]:
+        """A program may hold a stream open around its other calls, and live ones take longer than the recording did."""
+        while (yield from until(self._is_busy, self._sequencer.seconds(self._kept), even_alone=True)):
+            yield
+
     def _ending(self) -> Wait[Failure | None]:
         failure = self.response.failure
         if failure and failure.type == CANCELLED:
-            yield from self._wait(until(lambda: False, self._sequencer.seconds(self._kept), even_alone=True))
+            yield from self._wait(self._until_idle())
             self._stop(self._kept, "diverged", "the recording cancelled this call, and the code now waits for it", "")
         if failure and failure.type == INTERRUPTED:
             self._stop(self._kept, "needs-rerun", "the recording was interrupted during this step", "")

@@ -3,12 +3,14 @@
 import sys
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from time import time
 from typing import Any
 
 from tine.capture.boundary import Function, Patch, require
 from tine.capture.grpc.blocking import start_core
+from tine.capture.grpc.conversation import ABORT, END, SEND, Conversation, is_last
 from tine.capture.grpc.rpc import (
     META,
     SENT,
@@ -17,9 +19,9 @@ from tine.capture.grpc.rpc import (
     StatusError,
     can_be_held,
     ending,
-    guard_conversation,
     pairs,
 )
+from tine.capture.work import adrive
 from tine.engine import lanes
 from tine.engine.session import Session, current_unless_first_rules
 
@@ -39,17 +41,41 @@ class _Call:
         self._messages: asyncio.Queue[Any] = asyncio.Queue()
         self._has_headers, self._is_over = asyncio.Event(), asyncio.Event()
         self._is_cancelled, self._answer = False, None
+        self._has_begun = asyncio.Event()
+        self._conversation: Conversation | None = None
+        self._sending: Any = None  # This task takes the requests from the program's iterator.
+        self._has_sent_all = False
         self._task = loop.create_task(self._read_all(events))
         self._task.add_done_callback(self._ended)
+
+    def converse(self, conversation: Conversation, requests: Any) -> None:
+        """Without `requests`, the program is to `write` them."""
+        self._conversation = conversation
+        if requests is not None:
+            self._sending = self._task.get_loop().create_task(self._send_requests(requests))
+
+    async def _send_requests(self, requests: Any) -> None:
+        import asyncio
+
+        with suppress(asyncio.InvalidStateError, ConnectionError):
+            async for said in _said_by(requests):
+                await self._say(*said)
+
+    async def _say(self, verb: str, *request: Any) -> None:
+        assert self._conversation
+        await self._has_begun.wait()
+        await adrive(self._conversation.say(verb, *request))
 
     async def _read_all(self, events: AsyncIterator[Any]) -> None:
         try:
             async for event in events:
+                self._has_begun.set()
                 for message in self._rpc.take(event):
                     self._answer = message
                     self._messages.put_nowait(message)
                 if self._status.headers is not None:
                     self._has_headers.set()
+                await self._rpc.until_asked()
             self._status.code = self._status.code or "OK"
         except (StatusError, ConnectionError) as error:
             self._rpc.fail(error)
@@ -58,8 +84,8 @@ class _Call:
         if not self._status.code:
             self._rpc.cancel()
         self._messages.put_nowait(_aio().EOF)
-        self._has_headers.set()
-        self._is_over.set()
+        for event in (self._has_begun, self._has_headers, self._is_over):
+            event.set()
 
     async def _finished(self) -> Any:
         await self._is_over.wait()
@@ -98,10 +124,22 @@ class _Call:
             yield message
 
     async def write(self, request: Any) -> None:
-        raise _aio().UsageError("this call was given its requests as an iterator")
+        import asyncio
+
+        self._check_is_written_to()
+        if self._has_sent_all:
+            raise asyncio.InvalidStateError('RPC is half closed after calling "done_writing".')
+        await self._say(SEND, request)
 
     async def done_writing(self) -> None:
-        await self.write(None)
+        self._check_is_written_to()
+        if not self._has_sent_all:
+            self._has_sent_all = True
+            await self._say(END)
+
+    def _check_is_written_to(self) -> None:
+        if self._sending or not self._conversation:
+            raise _aio().UsageError("this call was given its requests as an iterator")
 
     async def wait_for_connection(self) -> None:
         await self._has_headers.wait()
@@ -137,6 +175,8 @@ class _Call:
         if self.done() or not self._task.cancel():
             return False
         self._is_cancelled = True
+        if self._sending:
+            self._sending.cancel()
         return True
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
@@ -160,18 +200,68 @@ async def _live(rpc: Rpc, start: Callable[[], Any], streams: bool) -> AsyncItera
         try:
             if streams:
                 async for data in real:
-                    yield rpc.event(data)
+                    for event in rpc.paced(rpc.event(data)):
+                        yield event
             else:
-                yield rpc.event(await real)
+                for event in rpc.paced(rpc.event(await real)):
+                    yield event
         except _aio().AioRpcError as error:
             debug = error.debug_error_string()
-        yield ending(await real.code(), await real.details(), debug, await real.trailing_metadata())
+        for event in rpc.paced(ending(await real.code(), await real.details(), debug, await real.trailing_metadata())):
+            yield event
     finally:
         real.cancel()
 
 
+async def _said_by(requests: Any) -> AsyncIterator[tuple[Any, ...]]:
+    try:
+        if isinstance(requests, AsyncIterable):
+            async for request in requests:
+                yield SEND, request
+        else:
+            for request in requests:
+                yield SEND, request
+    except Exception:
+        sys.modules["logging"].getLogger("grpc.aio._call").warning("The iterator of requests raised", exc_info=True)
+        yield (ABORT,)
+    else:
+        yield (END,)
+
+
+def _with_bytes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a call's arguments without its ways to write and read a message."""
+    return (*arguments[:6], None, None, *arguments[8:])
+
+
 def _calling(kind: str, original: Function) -> Function:
     sends_many, streams = kind.startswith("Stream"), kind.endswith("StreamCall")
+
+    def converse(session: Session, rpc: Rpc, requests: Any, arguments: tuple[Any, ...]) -> Any:
+        import asyncio
+
+        deadline, metadata, _, _, channel, _, _, _, loop, *_ = arguments
+        outgoing: asyncio.Queue[bytes | str] = asyncio.Queue()
+        conversation = Conversation(session, rpc, metadata, outgoing.put_nowait)
+
+        async def passed_on() -> AsyncIterator[Any]:
+            while not is_last(message := await outgoing.get()):
+                yield message
+
+        def go_live() -> Any:
+            conversation.is_live = True
+            return original(passed_on(), *_with_bytes(arguments))
+
+        async def events() -> AsyncIterator[Any]:
+            step = rpc.step(current_unless_first_rules() or session, None, metadata)
+            try:
+                async for event in step.aiterate(partial(_live, rpc, go_live, streams)):
+                    yield event
+            finally:
+                outgoing.put_nowait(END)  # The real call is over, and its task still waits for a request.
+
+        call = _as_grpcs(kind)(rpc, deadline, channel, events(), loop)
+        call.converse(conversation, requests)
+        return call
 
     def call(request: Any, *arguments: Any) -> Any:
         if (session := current_unless_first_rules()) is None:
@@ -182,8 +272,7 @@ def _calling(kind: str, original: Function) -> Function:
             session.guard("a gRPC channel that is older than tine's patches", gap=VIA)
             return original(request, *arguments)
         if sends_many and (request is None or (streams and not can_be_held(request))):
-            guard_conversation(session, rpc)
-            return original(request, *arguments)
+            return converse(session, rpc, request, arguments)
         single = [] if sends_many else rpc.written([request])  # The program may change it before the task runs.
 
         async def events() -> AsyncIterator[Any]:
@@ -191,8 +280,7 @@ def _calling(kind: str, original: Function) -> Function:
                 requests = [data async for each in request for data in rpc.written([each])]
             else:
                 requests = single or rpc.written(request)
-            raw = (*arguments[:6], None, None, *arguments[8:])
-            start = partial(original, iter(requests) if sends_many else requests[0], *raw)
+            start = partial(original, iter(requests) if sends_many else requests[0], *_with_bytes(arguments))
             step = rpc.step(current_unless_first_rules() or session, requests, metadata)
             async for event in step.aiterate(partial(_live, rpc, start, streams)):
                 yield event

@@ -5,12 +5,15 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
 from tine import sandbox
 from tine.capture.boundary import Function, Patch, require
+from tine.capture.grpc.conversation import ABORT, END, SEND, Conversation, is_last
 from tine.capture.grpc.rpc import (
     META,
     SENT,
@@ -19,9 +22,9 @@ from tine.capture.grpc.rpc import (
     StatusError,
     can_be_held,
     ending,
-    guard_conversation,
     pairs,
 )
+from tine.capture.work import drive
 from tine.engine import lanes
 from tine.engine.session import Session, current_unless_first_rules
 
@@ -41,10 +44,11 @@ def _live(rpc: Rpc, start: Callable[[], Any], streams: bool, started: list[Any])
         yield {META: {"headers": pairs(real.initial_metadata())}}
         debug = None
         try:
-            yield from map(rpc.event, real if streams else [real.result()])
+            for data in real if streams else [real.result()]:
+                yield from rpc.paced(rpc.event(data))
         except (_grpc().RpcError, _grpc().FutureCancelledError):
             debug = real.debug_error_string()
-        yield ending(real.code(), real.details(), debug, real.trailing_metadata())
+        yield from rpc.paced(ending(real.code(), real.details(), debug, real.trailing_metadata()))
     finally:
         real.cancel()
 
@@ -62,7 +66,7 @@ class _Call:
         self._is_over = self._is_cancelled = False
 
     def send(
-        self, session: Session, requests: list[bytes], metadata: Any, start: Callable[[], Any], streams: bool
+        self, session: Session, requests: list[bytes] | None, metadata: Any, start: Callable[[], Any], streams: bool
     ) -> None:
         self._events = self._rpc.step(session, requests, metadata).iterate(
             partial(_live, self._rpc, start, streams, self._started)
@@ -77,6 +81,7 @@ class _Call:
                     break
                 try:
                     self._messages += self._rpc.take(next(self._events))
+                    self._rpc.until_asked().block()
                 except StopIteration:
                     self._status.code = self._status.code or "OK"
                     self._end()
@@ -227,12 +232,12 @@ def _invoking(form: str, sends_many: bool, start: Function, original: Function) 
         )
         if rpc.is_telemetry and form == "__call__":
             return _export(session, rpc, partial(original, method, *arguments, **named))
-        if form == "stream" and sends_many and not can_be_held(request):
-            guard_conversation(session, rpc)
-            return original(method, *arguments, **named)
-        requests, raw = rpc.written(request if sends_many else [request]), copy.copy(method)
+        raw = copy.copy(method)
         raw._request_serializer = raw._response_deserializer = None
         call = _as_grpcs(_Future if form == "future" else _Call)(rpc, options.get("timeout"))
+        if form == "stream" and sends_many and not can_be_held(request):
+            return _converse(session, call, rpc, request, partial(start, raw, **options), options.get("metadata"))
+        requests = rpc.written(request if sends_many else [request])
         sending = partial(start, raw, iter(requests) if sends_many else requests[0], **options)
         call.send(session, requests, options.get("metadata"), sending, form == "stream")
         if form == "future":
@@ -240,6 +245,42 @@ def _invoking(form: str, sends_many: bool, start: Function, original: Function) 
         return call.result() if form == "__call__" else (call.result(), call) if form == "with_call" else call
 
     return invoke
+
+
+def _converse(session: Session, call: _Call, rpc: Rpc, requests: Any, start: Function, metadata: Any) -> _Call:
+    """As in gRPC, a thread takes the requests from the program's iterator."""
+    outgoing: SimpleQueue[bytes | str] = SimpleQueue()
+    conversation = Conversation(session, rpc, metadata, outgoing.put)
+
+    def passed_on() -> Iterator[Any]:
+        while not is_last(message := outgoing.get()):
+            yield message
+
+    def go_live() -> Any:
+        conversation.is_live = True
+        return start(passed_on())
+
+    def send_requests() -> None:
+        verb = SEND
+        with suppress(sys.modules["asyncio"].InvalidStateError, ConnectionError):
+            while verb == SEND:
+                verb, *request = _next_of(requests)
+                drive(conversation.say(verb, *request))
+        outgoing.put(ABORT)  # The real call has ended, or has had its last request. This frees gRPC's own thread.
+
+    call.send(session, None, metadata, go_live, streams=True)
+    threading.Thread(target=send_requests, daemon=True).start()
+    return call
+
+
+def _next_of(requests: Iterator[Any]) -> tuple[Any, ...]:
+    try:
+        return SEND, next(requests)
+    except StopIteration:
+        return (END,)
+    except Exception:
+        sys.modules["logging"].getLogger("grpc._channel").exception("Exception iterating requests!")
+        return (ABORT,)
 
 
 def _export(session: Session, rpc: Rpc, real: Callable[[], Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tine.capture.function_call import FunctionCall
 from tine.engine.session import Session
+from tine.engine.waiting import Waiting, until
 from tine.objects.exchange import Request
 from tine.providers.wire import as_text
 
@@ -19,6 +20,7 @@ VIA = "grpc"
 META = "@grpc"  # An event with this key is no message. No field of a message can have it.
 SENT: dict[str, Any] = {META: {}}
 
+_PATIENCE_SECONDS = 10
 _TELEMETRY = re.compile(r"/opentelemetry\.proto\.collector\.[\w.]+/Export")
 _OF_THE_CLIENT = ("user-agent", "x-goog-api-client", "grpc-trace-bin", "grpc-internal-encoding-request")
 
@@ -38,6 +40,7 @@ class Status:
     debug: str | None = None
     headers: Any = None
     trailers: Any = ()
+    requests: int = 0  # So many steps of a conversation came before the next event.
 
 
 def ending(code: Any, details: str | None, debug: str | None, trailers: Any) -> dict[str, Any]:
@@ -65,6 +68,7 @@ class Rpc:
     status: Status = field(default_factory=Status)
 
     def __post_init__(self) -> None:
+        self.requests = self._told_requests = 0
         self._request_type: Any = None
         self._answer_type = _protobuf_class(getattr(self.deserialize, "__self__", None))
 
@@ -79,19 +83,33 @@ class Rpc:
             written.append(self.serialize(request) if self.serialize else request)
         return written
 
-    def step(self, session: Session, requests: Sequence[bytes], metadata: Any) -> FunctionCall:
-        headers = [("via", VIA), ("server", self.target)]
+    def step(
+        self, session: Session, requests: Sequence[bytes] | None, metadata: Any, verb: str = "call"
+    ) -> FunctionCall:
+        """Without `requests`, they follow as steps of their own, which have another `verb`."""
+        headers = [("via", VIA), ("server", self.target), *([("requests", "follow")] if requests is None else [])]
         for name, value in metadata or ():
             if name not in _OF_THE_CLIENT:
                 headers.append((name, value if isinstance(value, str) else value.decode(errors="backslashreplace")))
         name, request = f"{VIA} {self.method.lstrip('/')}", Request("call", self.method, headers)
         effect = not (self._has_no_side_effects() or session.is_read_only(name, request))
-        return FunctionCall(
-            session, "tool", name, request, [_stored(each, self._request_type) for each in requests], effect=effect
-        )
+        if verb != "call":
+            name, request = f"{name} {verb}", Request(verb, self.method, headers)
+        stored = [_stored(each, self._request_type) for each in requests or ()]
+        return FunctionCall(session, "tool", name, request, stored, effect=effect)
 
     def event(self, data: bytes) -> Any:
         return _stored(data, self._answer_type)
+
+    def paced(self, event: Any) -> list[Any]:
+        """Return a live event, after one that tells how far the conversation has come, if that is news."""
+        is_news, self._told_requests = self.requests > self._told_requests, self.requests
+        return [{META: {"requests": self._told_requests}}, event] if is_news else [event]
+
+    def until_asked(self) -> Waiting[bool]:
+        """A dry run has no recorded order, and must not give an answer before the program has made its request."""
+        needed, self.status.requests = self.status.requests, 0
+        return Waiting(until(lambda: self.requests >= needed, _PATIENCE_SECONDS))
 
     def take(self, event: Any) -> list[Any]:
         """Return the message that an event holds, if any, and note whatever else it tells."""
@@ -150,7 +168,3 @@ def _bytes(stored: Any, cls: Any) -> bytes:
 def can_be_held(requests: Any) -> bool:
     """Return whether a stream of requests is all there. A generator may wait for the answers that it leads to."""
     return type(requests) in (list, tuple, type(iter([])), type(iter(())))
-
-
-def guard_conversation(session: Session, rpc: Rpc) -> None:
-    session.guard(f"requests to {rpc.method} that are made while its answers arrive", gap=VIA)

@@ -25,6 +25,7 @@ class Server:
         self.used = False
         self.starting: Any = None
         self.hears_logs = False
+        self.served_subscriptions = 0  # This many are open, and the server knows nothing of them.
         self.on_notify: Any = None  # The client's handler of notifications.
         self.subscriptions: dict[Any, Callable[[Any], None]] = {}  # Records a notification, by its request's id.
 

@@ -38,7 +38,14 @@ async def request(server: Server, method: str, params: Any, send: Send, *, wants
     call = call_of(session, server, method, params)
     if wants_progress:
         session.gap("mcp", f"the progress of {call.request.target}", "do not act on it")
-    result = await call.await_(partial(server.live, send))
+
+    async def go_live() -> Any:
+        if call.effect and server.served_subscriptions:
+            reason = f"a subscription to the server was served, so it would not hear what {call.name} does"
+            session.refuse(reason, "fork before the subscription begins")
+        return await server.live(send)
+
+    result = await call.await_(go_live)
     if server.set_up.is_deferred and method == "initialize":
         server.set_up.defer(send)
     return _as_tool_result(result) if method == "tools/call" else _noting_hints(server, method, result)

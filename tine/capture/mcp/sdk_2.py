@@ -62,6 +62,7 @@ class _Subscription:
         from mcp.types import JSONRPCNotification
 
         result, rest = {}, b""
+        self._server.served_subscriptions += 1
         try:
             raise_if(await exchange.head())
             while chunk := raise_if(await exchange.chunk()):
@@ -75,6 +76,7 @@ class _Subscription:
                     self._dispatcher._dispatch_notification(notification, None, self._server.on_notify, None)
                     await anyio.sleep(0)  # Whoever waits for it goes first, as when the next came over the wire.
         finally:
+            self._server.served_subscriptions -= 1
             exchange.drop()
         return result
 

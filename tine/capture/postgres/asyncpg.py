@@ -14,9 +14,10 @@ from typing import Any, cast
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.postgres import frames
 from tine.capture.postgres.asyncpg_transports import LAST_OF_A_COPY, LAST_OF_A_REQUEST, Backend, Tap, greeting
-from tine.capture.postgres.link import IN_A_TOOL, VIA, Address, Link, Results, Server, Work, adrive
+from tine.capture.postgres.link import IN_A_TOOL, VIA, Address, Link, Results, Server
 from tine.capture.postgres.results import Result
 from tine.capture.postgres.sql import Description, Statement
+from tine.capture.work import Work, adrive
 from tine.engine import lanes
 from tine.engine.session import Part, Session, current_unless_first_rules
 

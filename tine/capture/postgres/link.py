@@ -6,26 +6,22 @@ settings, and with the transaction that is open. Only a resume repeats that tran
 
 import json
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 
 from tine import sandbox
 from tine.capture.postgres.results import Answer, Result, StatementError, Transaction
 from tine.capture.postgres.sql import Statement
+from tine.capture.work import Work
 from tine.engine.exchange import Live, Served
 from tine.engine.failures import exception_of
 from tine.engine.session import Part, Session
-from tine.engine.waiting import Waiting
 from tine.objects.exchange import Failure, Request, header
 from tine.objects.model import NOT_PERFORMED
 
-T = TypeVar("T")
-# It yields a `Waiting`, or what the driver's own work yields, and is sent the outcome. So it serves threads and tasks.
-Work = Generator[Any, Any, T]
 Results = list[list[Result]]
 
 VIA = "postgres"
@@ -349,33 +345,6 @@ class Link:
             self._is_held_by_tool = is_held
             what = f"a tool took part in an unfinished transaction in {self.address.database}"
             session.describe("unsettled", is_held, what, at_once=True)
-
-
-def drive(work: Work[Any], native: Callable[[Any], Any] = lambda asked: asked) -> Any:
-    """Do the work in this thread. `native` waits for what the driver's own part of it yields."""
-    resume = partial(work.send, None)
-    while True:
-        try:
-            asked = resume()
-        except StopIteration as end:
-            return end.value
-        try:
-            resume = partial(work.send, asked.block() if isinstance(asked, Waiting) else native(asked))
-        except BaseException as error:
-            resume = partial(work.throw, error)
-
-
-async def adrive(work: Work[Any], native: Callable[[Any], Any]) -> Any:
-    resume = partial(work.send, None)
-    while True:
-        try:
-            asked = resume()
-        except StopIteration as end:
-            return end.value
-        try:
-            resume = partial(work.send, await (asked if isinstance(asked, Waiting) else native(asked)))
-        except BaseException as error:
-            resume = partial(work.throw, error)
 
 
 def _is_dry(session: Session) -> bool:

@@ -19,20 +19,10 @@ from weakref import WeakKeyDictionary
 from tine.capture.boundary import Boundary, Function, Patch, where_present
 from tine.capture.postgres import libpq
 from tine.capture.postgres.libpq import Connected, ServedResult
-from tine.capture.postgres.link import (
-    IN_A_TOOL,
-    PASSWORDS,
-    VIA,
-    Address,
-    Link,
-    Results,
-    Server,
-    Work,
-    adrive,
-    drive,
-)
+from tine.capture.postgres.link import IN_A_TOOL, PASSWORDS, VIA, Address, Link, Results, Server
 from tine.capture.postgres.results import Result, bytes_of
 from tine.capture.postgres.sql import Statement
+from tine.capture.work import Work, adrive, drive
 from tine.engine import lanes
 from tine.engine.comparison import is_own
 from tine.engine.session import Session, current, current_unless_first_rules

@@ -16,9 +16,10 @@ from weakref import WeakKeyDictionary
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.postgres import psycopg2_values as values
 from tine.capture.postgres.libpq import REPORTED, TRANSACTIONS
-from tine.capture.postgres.link import IN_A_TOOL, PASSWORDS, VIA, Address, Link, Results, Server, Work, drive
+from tine.capture.postgres.link import IN_A_TOOL, PASSWORDS, VIA, Address, Link, Results, Server
 from tine.capture.postgres.results import Result, Transaction
 from tine.capture.postgres.sql import Statement
+from tine.capture.work import Work, drive
 from tine.engine import lanes
 from tine.engine.session import Session, current_unless_first_rules
 
