@@ -248,7 +248,7 @@ def _calling(kind: str, original: Function) -> Function:
                 yield message
 
         def go_live() -> Any:
-            conversation.is_live = True
+            conversation.has_real_call = True
             return original(passed_on(), *_with_bytes(arguments))
 
         async def events() -> AsyncIterator[Any]:

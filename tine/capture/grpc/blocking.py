@@ -257,7 +257,7 @@ def _converse(session: Session, call: _Call, rpc: Rpc, requests: Any, start: Fun
             yield message
 
     def go_live() -> Any:
-        conversation.is_live = True
+        conversation.has_real_call = True
         return start(passed_on())
 
     def send_requests() -> None:

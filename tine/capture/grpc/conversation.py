@@ -17,7 +17,7 @@ class Conversation:
 
     def __init__(self, session: Session, rpc: Rpc, metadata: Any, put: Callable[[bytes | str], None]) -> None:
         self._rpc, self._metadata, self._put, self._run = rpc, metadata, put, session.lane.owner
-        self.is_live = False
+        self.has_real_call = False
 
     def say(self, verb: str, *request: Any) -> Work[None]:
         """`SEND` a request, or say `END` or `ABORT`."""
@@ -27,17 +27,17 @@ class Conversation:
         step = self._rpc.step(session, written, self._metadata, verb)
         exchange = yield step.begin()
         if isinstance(exchange, Served):
-            if self.is_live and step.effect:
+            if self.has_real_call and step.effect:
                 reason = f"the call of {self._rpc.method} went live, and its requests may not"
                 exchange.refuse(reason, f"allow both, with --allow-effects {self._rpc.method!r}")
             self._rpc.requests += 1
             answer = yield exchange.whole()
-            if self.is_live:
+            if self.has_real_call:
                 self._send(written[0] if written else verb)
             elif exchange.is_kept:
                 raise_if(answer)
             return None
-        if not self.is_live:
+        if not self.has_real_call:
             exchange.withdraw()
             reason = f"the start of the call of {self._rpc.method} was served, so the server cannot go on with it"
             session.refuse(reason, f"fork before the call begins and allow {self._rpc.method!r}, or {WRAP_IT}")
@@ -50,7 +50,7 @@ class Conversation:
     def _say_unrecorded(self, session: Session | None, message: bytes | str) -> None:
         if session:
             session.guard(f"a call of {self._rpc.method} that is older than the run", gap=VIA)
-        if not self.is_live:
+        if not self.has_real_call:
             raise ConnectionError(f"tine has served the call of {self._rpc.method}, so no server is behind it")
         self._send(message)
 
