@@ -399,6 +399,32 @@ def test_psycopg2_connects_through_a_constructor(project, paid, cls):
     assert paid() == [1, 2, 3]
 
 
+def test_a_driver_in_python_is_recorded_at_its_socket_without_its_sign_in(project, paid, monkeypatch):
+    with psycopg.connect(os.environ["DATABASE"], autocommit=True) as database:
+        is_guarded = database.execute("select 1 from pg_hba_file_rules where 'guarded' = any(user_name)").fetchone()
+        needs(is_guarded, "the server must ask the role `guarded` for a password, as the one of .ci/run does")
+        database.execute("drop role if exists guarded; create role guarded login superuser password 'open-sesame-42'")
+        monkeypatch.setenv("SCHEMA", database.execute("select current_schema()").fetchone()[0])
+        monkeypatch.setenv("PORT", str(database.info.port))
+    monkeypatch.setenv("DB_PASSWORD", "open-sesame-42")
+    run = project.record("""
+        from pg8000.native import Connection, DatabaseError
+        connect = lambda word: Connection("guarded", "127.0.0.1", "postgres", int(os.environ["PORT"]), word)
+        try: connect("guess")
+        except DatabaseError as error: print(error.args[0]["C"])
+        with connect(os.environ["DB_PASSWORD"]) as db:
+            print(db.run(f"insert into {os.environ['SCHEMA']}.paid(cents) values (1998) returning cents"))
+    """)
+    assert run.outcome.stdout == "28P01\n[[1998]]\n" and run.coverage.complete
+    assert b"open-sesame-42" not in project.stored() and b"SCRAM" not in project.stored()
+    monkeypatch.delenv("DB_PASSWORD")
+    project.exact(run)
+    project.edit("1998", "2999")
+    project.diverged(run)
+    run.rerun()
+    assert paid() == [1998]
+
+
 def test_psycopg2_names_its_gaps(project, paid):
     run = project.record(program(PSYCOPG2 + "pass"))
     project.edit("\npass", "\ndb.lobject()\ndb.cursor('named').execute('select 1')")

@@ -159,13 +159,13 @@ def till(monkeypatch):
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
-            self.wfile.write(b"ready\n")
+            self.wfile.write(server.greeting)
             for line in self.rfile:
                 server.heard.append(line)
                 self.wfile.write(b"" if line == b"hush\n" else b"ok %d\n" % len(server.heard))
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.heard, server.daemon_threads = [], True
+        server.heard, server.daemon_threads, server.greeting = [], True, b"ready\n"
         server.place = f"localhost:{server.server_address[1]}"
         monkeypatch.setenv("TILL", str(server.server_address[1]))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -306,6 +306,41 @@ def test_a_change_in_what_may_be_a_credential_still_shows(project, till, message
     assert project.diverged(run).step == 2
 
 
+SIGN_INS = {
+    "MySQL": (
+        b"\x08\0\0\0\x0a9.6.0\0\n",
+        r"""
+body = b"\x08\x82\0\0" + bytes(28) + b"ann\0" + bytes([len(word)]) + word + b"shop\0pid %d\n" % id(word)
+messages = [len(body).to_bytes(3, "little") + b"\1" + body]""",
+    ),
+    "AMQP": (
+        b"",
+        r"""
+body = b"\0\x0a\0\x0b" + bytes(4) + b"\x05PLAIN" + (5 + len(word)).to_bytes(4) + b"\0ann\0" + word + b"\x05en_US"
+messages = [b"AMQP\0\0\x09\x01", b"\1\0\0" + len(body).to_bytes(4) + body + b"\xce"]""",
+    ),
+}
+
+
+@pytest.mark.parametrize("protocol", SIGN_INS)
+def test_a_binary_sign_in_replays_without_the_password(project, till, monkeypatch, protocol):
+    till.greeting, messages = SIGN_INS[protocol]
+    monkeypatch.setenv("TILL_PASSWORD", "from-the-environment-1")
+    run = project.record(f"""
+import socket
+line, word = socket.create_connection(("localhost", int(os.environ["TILL"]))), os.environ["TILL_PASSWORD"].encode()
+{"line.recv(50)" if till.greeting else ""}{messages}
+for message in messages: line.sendall(message)
+line.sendall(b"\\6\\0\\0\\0\\3pay 5")
+""")
+    assert run.coverage.complete and b"from-the-environment-1" not in project.stored()
+    monkeypatch.delenv("TILL_PASSWORD")
+    project.exact(run)
+    for old, new, step in [("pay 5", "pay 6", 3), ("ann", "bob", 2)]:
+        project.edit(old, new)
+        assert project.diverged(run).step == step
+
+
 def test_tasks_with_connections_of_their_own_keep_their_order(project):
     code = """
 import asyncio
@@ -331,6 +366,7 @@ NOT_SERVED = {
     "add_reader": "import asyncio; line.recv(9); asyncio.new_event_loop().add_reader(line, print)",
     "add_reader on uvloop": "import uvloop; line.recv(9); uvloop.new_event_loop().add_reader(line, print)",
     "nonce": "line.sendall(b'SCRAM-SHA-256 r=abc\\n')",
+    "MongoDB": r"line.sendall(b'.' * 8 + bytes(4) + b'\xd4\x07\0\0admin.$cmd\x10ismaster\0')",
     "own server": "own = socket.create_server(('127.0.0.1', 0)); socket.create_connection(own.getsockname())",
 }
 
@@ -436,7 +472,7 @@ def test_polls_of_several_sockets_find_what_they_found(project, till):
     """)
     assert run.outcome.stdout == "[False, b'ok 1\\n']\n[False, False]\n[b'ok 3\\n', False]\n" and run.coverage.complete
     project.exact(run)
-    project.edit("lines[n].sendall(message)", "n or lines[n].sendall(message)")
+    project.edit("lines[n].sendall(message)", "lines[0].sendall(message)")
     assert project.diverged(run).step == 3
 
 

@@ -87,13 +87,14 @@ class Link(ABC):
             host = self._connections.names.get(address[0], address[0])
             self.place = f"[{host}]:{address[1]}" if ":" in str(host) else f"{host}:{address[1]}"
         self._connections.opened[session.lane.name, self.place] += 1
-        ordinal = self._connections.opened[session.lane.name, self.place]
-        name = f"readable {session.credentials.text(self.place)} {ordinal}"
+        self._ordinal = self._connections.opened[session.lane.name, self.place]
+        name = f"readable {session.credentials.text(self.place)} {self._ordinal}"
         self.readiness = Readiness(name, self._connections.receives)
         self._upgrades: list[Callable[[], Awaitable[None]]] = []  # A deferred connection owes these once it opens.
         self._owed: Callable[[], Awaitable[bytes]] | None = None  # The program has begun a tunnel, or TLS in memory.
         self._gap: tuple[str, str] | None = None
         self._handshake = Handshake()
+        self._challenged: Live | None = None  # This receive lasts until the server has let the program in.
         self._request: messages.RequestReader | None = None
         self._answer: _LiveAnswer | _ServedAnswer | None = None
         self._unread = b""
@@ -167,7 +168,7 @@ class Link(ABC):
     def looked(self, is_readable: bool, timeout: float | None, session: Session | None = None) -> None:
         """Report that the program has found the connection readable, or has waited in vain."""
         session = session or current()
-        if session and not (self._is_at_hand or (is_readable and self._answer)):
+        if session and not (self._is_at_hand or self._challenged or (is_readable and self._answer)):
             self.readiness.found(session, is_readable, timeout, self.is_served)
 
     def number(self, what: str, real: Callable[[], int], usual: int = 0) -> int:
@@ -303,6 +304,8 @@ class Link(ABC):
         self.flush()
         self._connections.looked_at.discard(self.readiness)
         self.readiness.close()
+        if self._challenged:
+            self._challenged.close()
         answer, self._answer = self._answer, None
         if answer:
             answer.close()
@@ -401,6 +404,9 @@ class Link(ABC):
         return answer
 
     def _send_turn(self, session: Session, data: bytes) -> None:
+        if self._challenged:
+            with self._challenged.sending():
+                return self.write(data)
         if self._handshake.cannot_be_replayed(data, session.credentials):
             self.give_up("a handshake that cannot be replayed")
         if not self._may_take_turn():
@@ -422,17 +428,23 @@ class Link(ABC):
     async def _receive_turn(self, session: Session, size: int) -> bytes:
         if not self._may_take_turn():
             return await self._read_unrecorded(size)
-        self._connections.receives[session.lane.name] += 1
-        self.readiness.is_owed = False
-        exchange = await self.wait(self._begin(session, "receive"))
+        exchange: Live | Served | None
+        exchange, self._challenged = self._challenged, None
+        if exchange is None:
+            self._connections.receives[session.lane.name] += 1
+            self.readiness.is_owed = False
+            exchange = await self.wait(self._begin(session, "receive"))
         if isinstance(exchange, Served):
             self._has_served_turns = True
-            return await self._served_bytes(exchange)
+            return self._handshake.heard(await self._served_bytes(exchange))
         self._refuse_if_half_served(session, exchange)
         with exchange.sending():
             # All that has come is one step, so that small reads do not cut a credential in two.
             data = await self.read(size if self.is_polled else max(size, READ_BYTES))
-        self._deliver(session, exchange, data)
+        if (kept := self._handshake.heard(data)) or not data:
+            self._deliver(session, exchange, kept)
+        else:
+            self._challenged = exchange
         return data
 
     async def _served_bytes(self, exchange: Served) -> bytes:
@@ -458,7 +470,10 @@ class Link(ABC):
         self, session: Session, verb: str, sent: str | bytes = "", effect: bool = True, really_sent: str | None = None
     ) -> Waiting[Live | Served]:
         self._connections.silent.discard(self)
-        request = Request(verb, self.place, [("via", _VIA), *([("tls", "yes")] if self.is_tls else [])])
+        headers = [("via", _VIA), *([("tls", "yes")] if self.is_tls else [])]
+        if effect and self._ordinal > 1:  # The same bytes do something else on another connection.
+            headers.append(("number", str(self._ordinal)))
+        request = Request(verb, self.place, headers)
         body = values.Encoder().dumps([sent] if sent else [])
         return session.begin("tool", f"{verb} {self.place}", request, body, effect=effect, really_sent=really_sent)
 
