@@ -3,8 +3,12 @@
 import ast
 import graphlib
 import inspect
+import json
+import os
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import grimp
@@ -110,3 +114,62 @@ tine.open()
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "(None, None, 5)\n" and "does not record on Windows" in done.stderr
     assert done.stderr.splitlines()[-1].startswith("tine.errors.InputError: tine does not run on Windows")
+
+
+# Python's own modules look at the platform as they load, so those that would then fail are loaded first.
+AS_ON_MACOS = """
+import asyncio, ctypes, ctypes.util, fcntl, os, resource, select, signal, socket, sys, sysconfig, time, urllib.request, uuid
+import multiprocessing.util, selectors, shutil, subprocess, zoneinfo
+del selectors.EpollSelector
+selectors.DefaultSelector, shutil._copyxattr = selectors.PollSelector, lambda *_, **__: None
+sysconfig.get_config_vars()
+for module, names in {
+    os: "O_PATH O_TMPFILE O_DIRECT O_NOATIME eventfd fdatasync getrandom getxattr listxattr setxattr memfd_create "
+    "pidfd_open pipe2 posix_fadvise posix_fallocate sched_getaffinity splice copy_file_range getresuid unshare waitid",
+    fcntl: "F_GETPIPE_SZ F_SETPIPE_SZ F_OFD_SETLK F_SETLEASE",
+    resource: "prlimit",
+    select: "epoll",
+    signal: "SIGRTMIN SIGRTMAX SIGPWR sigtimedwait sigwaitinfo pidfd_send_signal",
+    socket: "AF_NETLINK SOCK_CLOEXEC SOCK_NONBLOCK SO_PEERCRED SO_DOMAIN MSG_MORE MSG_FASTOPEN TCP_CORK",
+    time: "CLOCK_BOOTTIME CLOCK_TAI",
+}.items():
+    for name in names.split():
+        vars(module).pop(name, None)
+find = ctypes.CDLL.__getitem__
+def without_linux(library, name):
+    if name in "prctl tgkill clone unshare fanotify_init fanotify_mark name_to_handle_at".split():
+        raise AttributeError(name)
+    return find(library, name)
+ctypes.CDLL.__getitem__ = without_linux
+sys.platform = "darwin"
+"""
+
+
+def test_every_module_loads_without_what_only_linux_has():
+    code = """
+import importlib, pkgutil, tine
+for module in pkgutil.walk_packages(tine.__path__, "tine."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+"""
+    done = subprocess.run([sys.executable, "-c", AS_ON_MACOS + code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_run_is_recorded_and_replayed_without_what_only_linux_has(project, monkeypatch):
+    """Python runs a `.pth` file before tine starts in it. /proc cannot be hidden, since nothing here takes its place."""
+    venv.create(other := project.folder.with_name("macos"), symlinks=True)
+    [packages] = other.glob("lib/*/site-packages")
+    (packages / "as_on_macos.py").write_text(AS_ON_MACOS)
+    (packages / "first.pth").write_text(f"import as_on_macos, site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    monkeypatch.setenv("PATH", f"{other}/bin{os.pathsep}{os.environ['PATH']}")
+    project.write("""
+        import subprocess
+        with open("answer.txt", "w") as file: file.write(ask(sys.platform))
+        print(subprocess.check_output(["cat", "answer.txt"]))
+    """)
+    command = ["python", "-m", "tine"]
+    subprocess.run([*command, "record", "--", "python", "agent.py"], check=True)
+    assert b"darwin" in project.stage.hits[0].body
+    replay = json.loads(subprocess.check_output([*command, "check", "--json"]))
+    assert (replay["verdict"], replay["enforcement"]) == ("exact", "in-process")

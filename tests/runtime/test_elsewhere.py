@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -129,6 +130,33 @@ def test_the_settings_that_a_check_proposes_make_the_run_pass(project, monkeypat
     assert project.record().check().ok
 
 
+@pytest.fixture
+def acme(project, monkeypatch):
+    (library := project.folder.with_name("site-packages")).mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(library))
+    return library / "acme.py"
+
+
+def test_a_library_that_fails_without_its_file_is_named_with_that_file(project, acme):
+    acme.write_text("import os\ndef style(): return open(os.path.expanduser('~/.acmerc')).read()")
+    (project / "../.acmerc").write_text("Be polite")
+    found = project.record("import acme; ask(acme.style())").check().replay.divergence
+    assert (found.cause, [change.name for change in found.changed]) == ("data", ["~/.acmerc"])
+    assert "came through acme:2" in found.hint and "commit it" in found.hint
+
+
+def test_the_remedies_for_made_up_values_work(project, acme):
+    acme.write_text("def new_id(): return open('/proc/sys/kernel/random/uuid').read().strip()")
+    hint = project.record("import acme; ask(acme.new_id())").check().replay.divergence.hint
+    assert project.json("check", *shlex.split(hint.partition(", pass ")[2]))["verdict"] == "equivalent"
+
+    project.write("import acme; open(acme.new_id() + '.trace', 'w').close()")
+    proposed = project.json("record", "--check", "--", "python", "agent.py", code=1)["proposed"]
+    assert proposed == {"ignore": ["*.trace"]}
+    (project / "tine.toml").write_text(f"ignore = {proposed['ignore']}")
+    project.tine("record", "--check", "--", "python", "agent.py")
+
+
 LOOKS = {
     "at what a child made": """
         import subprocess
@@ -184,7 +212,8 @@ def test_a_divergence_of_unchanged_code_names_the_library_and_the_missing_cache(
     cache.unlink()
     divergence = project.diverged(run)
     assert [(change.name, change.detail) for change in divergence.changed] == [("~/vocabulary", "missing")]
-    assert (divergence.cause, divergence.hint) == ("data", "the call came through tokenizer:3")
+    remedy = "if the program needs a missing file, commit it in the project, or have CI put it there"
+    assert (divergence.cause, divergence.hint) == ("data", f"the call came through tokenizer:3; {remedy}")
 
 
 @pytest.mark.parametrize("stream", [False, True])

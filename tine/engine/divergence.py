@@ -1,13 +1,15 @@
 """Judges a finished replay, and explains a difference: where, what, and the likely cause."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tine.engine import frames
 from tine.engine.builder import RunBuilder
-from tine.engine.events import Stopped
+from tine.engine.client_ids import UUID_PATTERN
+from tine.engine.events import Raised, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.history.changes import Change, changes, request_changes
 from tine.history.contents import readable_outcome
@@ -18,6 +20,13 @@ Cause = Literal["code", "model", "data", "unknown"]
 
 MISSING = "missing"
 _RECENT_STEPS = 3
+# Values that are made up anew in each run, with the most particular first.
+_MADE_UP = (
+    UUID_PATTERN,
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?",
+    r"0x[0-9a-f]{8,}",
+    r"\b[0-9a-f]{16,}\b",
+)
 _DENIED = re.compile("permission denied|read-?only", re.IGNORECASE)
 _IF_DENIED = (
     "the sandbox may have denied native code a write: keep its files in the working folder and record again, "
@@ -88,17 +97,38 @@ def explain(
         if stop.cause == "ending":
             differing = (part for part in old if getattr(base.outcome, part) != getattr(builder.outcome, part))
             ending = {part: (old[part], new[part]) for part in differing}
-    changed = [*_changed(base.manifest, builder.manifest), *(Changed("file", name, MISSING) for name in stop.missing)]
+    ended_by = builder.raised if builder.raised and not builder.stopped else stop
+    missing = [Changed("file", name, MISSING) for name in ended_by.missing]
+    changed = [*_changed(base.manifest, builder.manifest), *missing]
     changed.sort(key=lambda change: not _shows_in(change, diff, folder))
     recent = [(entry.kept or n, entry.step.name) for n, entry in enumerate(builder.entries, 1)][-_RECENT_STEPS:]
     hint = stop.hint or "; ".join(f"{gap.detail} was not captured" for gap in base.gaps)
-    if builder.raised and _DENIED.search(builder.raised.exception) and not builder.stopped:
-        hint = "; ".join(filter(None, [_IF_DENIED, hint]))
-    if stop.libraries and not any(change.what == "code" for change in changed):
-        hint = "; ".join(filter(None, [f"the call came through {', '.join(stop.libraries)}", hint]))
+    if not any(change.what == "code" for change in changed):
+        hint = "; ".join(filter(None, [*_hints_for_unchanged_code(ended_by, diff), hint]))
     effect = stop.asked.name if stop.asked and stop.asked.effect else None
     cause = "model" if other_model else _cause(changed)
     return Divergence(stop.step, stop.reason, stop.site, cause, diff, changed, recent, hint, effect, ending)
+
+
+def volatile_rules(diff: Sequence[Change]) -> list[str]:
+    """Return the rules that would mask a difference, or none if some of it does not look made up."""
+    rules = set()
+    for change in diff:
+        old, new = ("".join(text for op, text in change.parts if op != other) for other in ("added", "removed"))
+        rules.add(next((rule for rule in _MADE_UP if re.sub(rule, "", old) == re.sub(rule, "", new)), ""))
+    return [] if "" in rules else sorted(rules)
+
+
+def _hints_for_unchanged_code(ended_by: Stopped | Raised, diff: Sequence[Change]) -> Iterator[str]:
+    if ended_by.libraries:
+        yield f"the call came through {', '.join(ended_by.libraries)}"
+    if ended_by.missing:
+        yield "if the program needs a missing file, commit it in the project, or have CI put it there"
+    if isinstance(ended_by, Raised):
+        if _DENIED.search(ended_by.exception):
+            yield _IF_DENIED
+    elif not (ended_by.asked and ended_by.asked.effect) and (rules := volatile_rules(diff)):
+        yield f"if that value may differ, pass {' '.join(f'--volatile {shlex.quote(rule)}' for rule in rules)}"
 
 
 def _changed(old: Manifest, new: Manifest) -> Iterator[Changed]:

@@ -226,11 +226,12 @@ class Engine:
             return escape_surrogates(self.credentials.text(text.replace(self.folder + os.sep, "")))
 
         with self.locked():
-            stack = traceback.walk_tb(error.__traceback__)
+            stack = list(traceback.walk_tb(error.__traceback__))
             own = [f"{f.f_code.co_filename}:{line}" for f, line in stack if frames.package_of(f) == frames.OWN]
             summary = f"{type_name(type(error))}: {message_of(error)}".removesuffix(": ")
             whole = "".join(traceback.format_exception(error))
-            self.recorder.append(Raised(clean(summary), clean(whole), clean(own[-1]) if own else None))
+            site, libraries = clean(own[-1]) if own else None, [*reversed(frames.libraries_in(stack[::-1]).values())]
+            self.recorder.append(Raised(clean(summary), clean(whole), site, libraries, self._missing_files()))
 
     def notes(self, kind: str) -> list[Note]:
         """Return what has been said of the run that is played back, oldest first."""

@@ -115,6 +115,8 @@ class Raised(_Event, frozen=True):
     exception: str
     traceback: str
     site: str | None = None
+    libraries: Sequence[str] = ()  # These two are as in `Stopped`.
+    missing: Sequence[str] = ()
 
 
 class Edited(_Event, frozen=True):

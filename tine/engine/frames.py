@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from functools import cache
+from traceback import walk_stack
 from types import FrameType
 from typing import cast
 
@@ -44,12 +46,17 @@ def libraries_at_work() -> dict[str, str]:
 
     Each comes with the module and the line at which it passed the call on.
     """
+    return libraries_in(walk_stack(sys._getframe(1)))
+
+
+def libraries_in(stack: Iterable[tuple[FrameType, int]]) -> dict[str, str]:
+    """As `libraries_at_work`, for any frames and their lines, from the innermost outwards."""
     found: dict[str, str] = {}
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (package := package_of(frame)) != OWN:
+    for frame, line in stack:
+        if (package := package_of(frame)) == OWN:
+            break
         if package != "tine" and package not in sys.stdlib_module_names:
-            found.setdefault(package, f"{frame.f_globals.get('__name__')}:{frame.f_lineno}")
-        frame = frame.f_back
+            found.setdefault(package, f"{frame.f_globals.get('__name__')}:{line}")
     return found
 
 

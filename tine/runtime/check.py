@@ -8,12 +8,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from tine.engine.client_ids import UUID_PATTERN
-from tine.engine.divergence import MISSING, Divergence
+from tine.engine.divergence import MISSING, Divergence, volatile_rules
 from tine.engine.host import is_restorable
 from tine.errors import InputError
 from tine.objects.model import Manifest, RunRecord
@@ -22,13 +20,6 @@ from tine.store.source import ObjectSource
 
 _NEVER_COPIED = (".git", ".tine", "__pycache__", ".env", "node_modules")
 _FILE_STEP = re.compile(r"(?:write|append|delete|rename|mkdir|rmdir) (.*)")
-# Values that are made up anew in each run, with the most particular first.
-_MADE_UP = (
-    UUID_PATTERN,
-    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?",
-    r"0x[0-9a-f]{8,}",
-    r"\b[0-9a-f]{16,}\b",
-)
 
 
 @contextmanager
@@ -77,14 +68,15 @@ def proposed_settings(run: RunRecord, divergence: Divergence | None) -> dict[str
     proposed = {"tools": sorted({gap.function for gap in run.gaps if gap.function})}
     edited = (change.what for change in divergence.changed if change.detail != MISSING) if divergence else ()
     if divergence and {"code", "file"}.isdisjoint(edited):
-        rules = [_rule_for(change.parts) for change in divergence.diff]
         if written := _FILE_STEP.fullmatch(divergence.effect or ""):
-            proposed["ignore"] = [written[1]]
-        elif run.manifest.harness and all(rules):
-            proposed["volatile"] = sorted(set(rules))
+            proposed["ignore"] = [_pattern_for(written[1], divergence)]
+        elif run.manifest.harness:
+            proposed["volatile"] = volatile_rules(divergence.diff)
     return {name: values for name, values in proposed.items() if values}
 
 
-def _rule_for(parts: Any) -> str:
-    old, new = ("".join(text for op, text in parts if op != other) for other in ("added", "removed"))
-    return next((rule for rule in _MADE_UP if re.sub(rule, "", old) == re.sub(rule, "", new)), "")
+def _pattern_for(name: str, divergence: Divergence) -> str:
+    """A file whose name is made up anew is known only by its folder and its ending."""
+    is_renamed = any(change.path == "target" for change in divergence.diff)
+    folder, ending = os.path.dirname(name), os.path.splitext(name)[1]
+    return os.path.join(folder, f"*{ending}") if is_renamed and (folder or ending) else name
