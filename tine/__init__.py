@@ -1,12 +1,14 @@
 """Git for AI agent runs: record, replay, fork, rerun and diff.
 
-This file names the whole public API. It loads on first use, so that `import tine` costs nothing.
+This file names the whole public API. It loads on first use, so that `import tine` costs nothing, unless the program
+records its requests.
 """
 
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tine import start_up
 from tine.errors import AgentError, InputError, IntegrityError, Paused, RefusedError, StoreError, TineError
 from tine.version import __version__
 
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
     from tine.api import Diff, Replay, Repo, RerunError, Run, Step, Verification, diff, open
     from tine.api.agent import Agent, AgentResult
     from tine.api.interop import Import
-    from tine.api.production import entry, record
-    from tine.capture.tools import outcome, retrieval, state, tool
+    from tine.api.production import ASGIMiddleware, WSGIMiddleware, entry, record
+    from tine.capture.tools import identify, outcome, retrieval, state, tool
     from tine.engine.values import register
     from tine.experiments.blame import blame
     from tine.experiments.eval import ab, evaluate
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from tine.web.viewer.ui import ui
 
 __all__ = [
+    "ASGIMiddleware",
     "Actions",
     "Agent",
     "AgentError",
@@ -56,6 +59,7 @@ __all__ = [
     "StoreError",
     "TineError",
     "Verification",
+    "WSGIMiddleware",
     "__version__",
     "ab",
     "accept",
@@ -68,6 +72,7 @@ __all__ = [
     "fuzz",
     "gate",
     "html",
+    "identify",
     "keygen",
     "matrix",
     "monitor",
@@ -88,8 +93,8 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("Agent", "AgentResult"), "tine.api.agent"),
-    **dict.fromkeys(("entry", "record"), "tine.api.production"),
-    **dict.fromkeys(("outcome", "retrieval", "state", "tool"), "tine.capture.tools"),
+    **dict.fromkeys(("ASGIMiddleware", "WSGIMiddleware", "entry", "record"), "tine.api.production"),
+    **dict.fromkeys(("identify", "outcome", "retrieval", "state", "tool"), "tine.capture.tools"),
     **dict.fromkeys(("PrivateKey", "keygen"), "tine.signing.keys"),
     "Actions": "tine.actions.governance",
     "Approval": "tine.actions.approvals",
@@ -116,6 +121,8 @@ def __getattr__(name: str) -> object:
     if sys.platform == "win32":
         refusal = _refusing(InputError("tine does not run on Windows", "use WSL"))
         return getattr(import_module("tine.inert"), name, refusal)
+    if name.endswith("Middleware"):  # Another module may have been the first to import tine.
+        _watch_start_up()
     try:
         value = globals()[name] = getattr(import_module(_HOMES.get(name, "tine.api")), name)
     except InputError as missing_extra:
@@ -137,3 +144,11 @@ def __dir__() -> list[str]:
     if sys._getframe(1).f_globals.get("__name__") == "freezegun.api":
         return [name for name in __all__ if name in globals()]
     return __all__
+
+
+def _watch_start_up() -> None:
+    if sys.platform != "win32" and (found := start_up.recording_module()):
+        import_module("tine.runtime.warm").process().watch_start_up(found[0], until_imported=found[1])
+
+
+_watch_start_up()

@@ -16,6 +16,15 @@ def outcome(value: Any) -> None:
     pass
 
 
+def identify(**identity: Any) -> None:
+    pass
+
+
+def ASGIMiddleware(app: Any, **options: Any) -> Any:
+    _warn()
+    return app
+
+
 def register(*arguments: Any, **options: Any) -> None:
     pass
 
@@ -43,3 +52,4 @@ def _warn() -> None:
 
 
 retrieval = tool
+WSGIMiddleware = ASGIMiddleware

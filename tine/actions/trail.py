@@ -55,7 +55,7 @@ class Trail:
 
     @classmethod
     def begin(cls, name: str, is_async: bool) -> "Trail":
-        if outer := lanes.current():
+        if outer := lanes.in_a_run():
             return cls(name, outer.spawn(action) or outer, is_async)
         with lanes.suppress_capture(lanes.LIFTED):
             if around := lanes.current():

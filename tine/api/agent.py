@@ -133,13 +133,14 @@ class Agent:
         arguments: tuple[Any, ...] = prompt, list(history), conversation.on_text is not None
         if urls := [*map(image_url, [images] if isinstance(images, str | bytes | PathLike) else images)]:
             arguments += (urls,)
-        if (outer := lanes.current()) and outer.is_recorded:
+        if (outer := lanes.in_a_run()) and outer.is_recorded:
             return AgentResult(conversation.converse(*arguments), conversation.messages, None)
         if listener := conversation.on_text:  # What it prints is no part of the run.
             conversation.on_text = partial(_outside_the_run, listener)
         call, name = EntryCall(conversation.converse, arguments, {}), self._global_name()
         try:
-            with call.as_a_run(self._options, f"agent {name or self._maker}", partial(self._launch, name)):
+            call.begin(self._options, f"agent {name or self._maker}", partial(self._launch, name), is_warm=False)
+            with call.to_its_end(), call.inside():
                 text = call.returned(conversation.converse(*call.arguments, **call.options))
         except AgentError as error:
             error.run = self._recorded(call)

@@ -1,4 +1,4 @@
-"""Recording from inside a program: `tine.record` and `@tine.entry`."""
+"""Recording from inside a program: `tine.record`, `@tine.entry` and the middleware."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,14 +9,12 @@ from tine.api.run import Run
 from tine.runtime.embedded import Options
 from tine.runtime.entry import make_entry
 from tine.runtime.scope import Scope
+from tine.runtime.service import asgi, wsgi
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class RecordOptions(TypedDict, total=False):
-    """The keywords of `tine.record`, `tine.entry` and `tine.Agent`. docs/production.md explains each."""
-
-    app: str | None
+class _Options(TypedDict, total=False):
     store: str | os.PathLike[str] | None
     sample: float  # This share of the runs is recorded.
     keep: Literal["all", "failures"]
@@ -26,6 +24,12 @@ class RecordOptions(TypedDict, total=False):
     redact: Sequence[str]
     sign: str | os.PathLike[str] | None  # A private key. TINE_SIGN gives one too.
     push: str | os.PathLike[str] | None  # A remote, which gets each run in the background.
+
+
+class RecordOptions(_Options, total=False):
+    """The keywords of `tine.record`, `tine.entry` and `tine.Agent`. docs/production.md explains each."""
+
+    app: str | None
 
 
 class RecordingScope(Scope):
@@ -50,3 +54,36 @@ def entry(function: Any = None, /, **options: Any) -> Any:
     """Make each call of a function a run of its own, which replays from its arguments. It takes `record`'s keywords."""
     declare = partial(make_entry, given=options)
     return declare if function is None else declare(function)
+
+
+class ASGIMiddleware(asgi.AsgiRecorder):
+    """Make each HTTP request to an ASGI app a run of its own. `name` is the `app` of its runs.
+
+    `include` and `exclude` are globs over the path, with or without the method before it, such as "GET /health".
+    """
+
+    def __init__(
+        self,
+        app: Any,
+        name: str | None = None,
+        *,
+        include: Sequence[str] = ("*",),
+        exclude: Sequence[str] = (),
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(app, name, include, exclude, options)
+
+
+class WSGIMiddleware(wsgi.WsgiRecorder):
+    """Make each request to a WSGI app a run of its own. It takes the arguments of `ASGIMiddleware`."""
+
+    def __init__(
+        self,
+        app: Any,
+        name: str | None = None,
+        *,
+        include: Sequence[str] = ("*",),
+        exclude: Sequence[str] = (),
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(app, name, include, exclude, options)

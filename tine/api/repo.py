@@ -132,6 +132,8 @@ class Repo:
         found = self._find(runs)
         if not found:
             raise InputError("there is no run to pack", "name at least one")
+        for run in found:
+            run._take_background()
         write_pack([(run._objects, run.id) for run in found], Path(path))
         return list(dict.fromkeys(found))
 
@@ -212,7 +214,10 @@ class Repo:
                 deleted = store.deleted()
                 everything = {run: store for run in reversed(store.newest_runs()) if run not in deleted}
                 return push(store, other, everything, refs, force, progress)
-            sources = {run.id: run._objects.plain for run in self._find(names)}
+            found = self._find(names)
+            for each in found:
+                each._take_background()
+            sources = {run.id: run._objects.plain for run in found}
             for run, source in sources.items():
                 if not isinstance(source, Store) and (problems := verify_runs(source, [run]).problems):
                     raise IntegrityError(f"{source.path} is damaged: {problems[0]}", "get a fresh copy of the file")

@@ -6,6 +6,7 @@ Most imports here are inside methods, so that a command which only reads does no
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -25,7 +26,8 @@ from tine.history.diff import Comparison, StepDiff
 from tine.history.fork import Edits, fork
 from tine.objects.codec import encode
 from tine.objects.ids import short
-from tine.objects.model import Manifest, Note, Source, Status, Usage, total_usage
+from tine.objects.model import BACKGROUND, Identity, Manifest, Note, Source, Status, Usage, total_usage
+from tine.providers.wire import decode_json
 from tine.signing.verify import Verification, verify_runs
 from tine.store.notes import add_note, notes_of
 from tine.store.pack import write_pack
@@ -49,6 +51,7 @@ Command = Sequence[File]
 Keys = Iterable[File] | File
 
 _DISCARD = -3  # This is subprocess.DEVNULL, without the import.
+_PATIENCE = 300  # A replay that only looks for background gets this many seconds.
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,9 @@ class Run:
     """One run of an agent, in a store or in a `.tine` file. `Repo.get` and `Repo.record` return one.
 
     `id` names the stored run, and `root` is the hash of what it did. `status`, `created`, `app` and `manifest` say how
-    and when it was recorded. A fork or a rerun has a `parent` and the step that it was `forked_at`. `rerun_of` is the
-    fork that a rerun executed, and `resumed` marks the result of a resume. Its forks and reruns are written to the
-    store at `store_path`.
+    and when it was recorded, and `session`, `user` and `tags` whose it is. A fork or a rerun has a `parent` and the
+    step that it was `forked_at`. `rerun_of` is the fork that a rerun executed, and `resumed` marks the result of a
+    resume. Its forks and reruns are written to the store at `store_path`.
     """
 
     def __init__(self, store: Store, objects: ObjectSource, id_: str, options: RunOptions | None = None) -> None:
@@ -80,6 +83,10 @@ class Run:
         self.status: Status = record.status
         self.root: str | None = record.root
         self.app: str | None = record.app
+        identity = record.identity or Identity()
+        self.session: str | None = identity.session
+        self.user: str | None = identity.user
+        self.tags: dict[str, str] = identity.tags
         self.manifest: Manifest = record.manifest
         self.created = datetime.fromtimestamp(record.created / 1e6, UTC)
         self.parent: str | None = lineage.parent if lineage else None
@@ -146,6 +153,16 @@ class Run:
         """How the program ended."""
         return results.read_outcome(self._objects, self._record)
 
+    @cached_property
+    def arguments(self) -> Any:
+        """What its entry was called with, by name, or its request. Any other run has None."""
+        return decode_json(self._objects.text(self.manifest.arguments)) if self.manifest.arguments else None
+
+    @property
+    def result(self) -> Any:
+        """What its entry returned, or its response. Any other run has None."""
+        return self.outcome.result
+
     @property
     def edits(self) -> list[Edit]:
         """The edits that it was forked with, including those of earlier forks."""
@@ -158,6 +175,15 @@ class Run:
             return None
         enforcement, notes = (self._attempt.enforcement, self._attempt.notes) if self._attempt else (None, ())
         return Receipt(self.steps, kept=self.forked_at - 1, enforcement=enforcement, notes=notes)
+
+    @property
+    def background(self) -> list[str]:
+        """What it carries of all that its process had seen before it. It gets that when it is packed or pushed."""
+        if not self.manifest.warm:
+            return []
+        from tine.engine.background import listed
+
+        return listed(self._objects, self.id)
 
     @property
     def trusted(self) -> bool:
@@ -184,9 +210,33 @@ class Run:
 
     def save(self, path: File, *, promote: bool = False) -> None:
         """Write the run to a `.tine` file. With `promote`, gc also spares its copy in the store from now on."""
+        self._take_background()
         write_pack([(self._objects, self.id)], Path(path))
         if promote and self._store.has_run(self.id):
             self._store.write(lambda batch: batch.point([PROMOTED + short(self.id)], self.id, f"promoted to {path}"))
+
+    def _take_background(self) -> None:
+        """Before a request's run leaves its store, replay it to learn what background it needs, and note only that."""
+        warm, store = self.manifest.warm, self._store
+        if not (warm and warm.start_up and self._objects is store and self.trusted and store.has_run(warm.start_up)):
+            return None
+        if self._record.base:
+            return self.related(self._record.base)._take_background()
+        start_up = store.run(warm.start_up)
+        if any(note.body.get("is_whole") for note in notes_of(store, self.id, BACKGROUND)) or not (
+            start_up.steps or start_up.links or store.has_background(warm.start_up)
+        ):
+            return None
+        from tine.engine.background import note_for
+        from tine.engine.plan import Plan
+
+        attempt = self._replayer(None, False).replay(Plan("replay", str(self.store_path), timeout=_PATIENCE), _DISCARD)
+        if attempt.verdict not in ("exact", "equivalent"):
+            why = attempt.divergence.reason if attempt.divergence else attempt.refusal and attempt.refusal.message
+            warnings.warn(f"run {short(self.id)} does not replay here, so it may lack background: {why}", stacklevel=3)
+        if attempt.drawn or attempt.verdict in ("exact", "equivalent"):
+            is_whole = attempt.verdict in ("exact", "equivalent")
+            self._add_note(note_for(self.id, now(), attempt.drawn, start_up.links, is_whole=is_whole))
 
     # Other handles
 

@@ -13,9 +13,11 @@ from tine.capture import (
     environ,
     guard,
     identity,
+    pools,
     processes,
     randomness,
     redis,
+    sign_in,
     signals,
     sleeping,
     smtp,
@@ -41,7 +43,7 @@ _INPUTS = (clock, randomness, environ, identity, stdio)
 _CALLS = (httpx, urllib, http_client, aiohttp, aws, mcp, smtp, connections, psycopg, psycopg2, asyncpg, processes)
 _WIRE = (grpc, redis, websockets, aiohttp_client, uvloop, sockets, memory_tls, polling, streams, loops)
 _FILES = (patches, open_files, metadata, listing, native_stores)
-_MODULES = (*_INPUTS, *_CALLS, *_WIRE, *_FILES, concurrency, completion, sleeping, signals, guard)
+_MODULES = (*_INPUTS, *_CALLS, *_WIRE, *_FILES, concurrency, completion, sleeping, signals, pools, sign_in, guard)
 BUILT_IN = [each for module in _MODULES for each in module.BOUNDARIES]
 
 _installed: set[int] = set()

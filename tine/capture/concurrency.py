@@ -17,6 +17,8 @@ from tine.engine.session import Session, current_recorded, current_unless_first_
 def _in_new_lane(function: Function, named_after: Any, is_thread: bool = False) -> Function:
     parent, suppressed = lanes.current(), lanes.suppression()
     lane = parent and parent.spawn(named_after)
+    if lane:
+        lane.will_tell_its_end()
 
     def run(*arguments: Any, **options: Any) -> Any:
         with lanes.entered(lane, suppressed):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from tine.engine import frames
-from tine.engine.session import current_recorded
+from tine.engine.session import current_answered
 
 LOADING = " loading"
 
@@ -25,7 +25,7 @@ def reader() -> str:
 
 def read(kind: str, real: Callable[[], int], own_code_only: bool = False) -> int | None:
     """Return the value to use, or None if this read is not recorded."""
-    if (session := current_recorded()) is None:
+    if (session := current_answered()) is None:
         return None
     who = frames.caller(*_LOOK_THROUGH)
     if who and (own_code_only or who in _PLUMBING or (kind.startswith("timer") and session.has_first_rules)):

@@ -14,7 +14,7 @@ from tine.engine.comparison import Receiver, is_own
 from tine.engine.session import Session, current, current_recorded
 from tine.errors import InputError
 from tine.objects.exchange import Request
-from tine.objects.model import DECLARED_TOOL
+from tine.objects.model import DECLARED_TOOL, Identity
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,6 +75,15 @@ def outcome(value: Any) -> None:
             session.observe("label", encoder.dumps(value))
         if encoder.unstorable and not session.has_first_rules:
             session.gap("outcome", f"a {encoder.unstorable[0]} in the outcome", "tine.register its type")
+
+
+def identify(*, session: object = None, user: object = None, **tags: object) -> None:
+    """Say which conversation and which user the run in progress belongs to. Any other keyword is a tag."""
+    with lanes.suppress_capture(lanes.LIFTED if lanes.is_live_call() else lanes.suppression()):  # A tool may know it.
+        recording = current_recorded()
+    if recording:
+        session, user = (None if value is None else str(value) for value in (session, user))
+        recording.identify(Identity(session, user, {name: str(tag) for name, tag in tags.items() if tag is not None}))
 
 
 def _plain_attributes(receiver: Any) -> Any:

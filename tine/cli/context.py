@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, wraps
@@ -96,7 +97,7 @@ class CliContext:
             _print_lines(lines, aside=aside)
 
     def say_runs(self, verb: str, runs: "list[tine.Run]", *, aside: bool = False) -> None:
-        lines = (f"{verb} {report.text.run_id(run.id)}: {report.text.counted(len(run), 'step')}" for run in runs)
+        lines = (line for run in runs for line in report.runs.moved(verb, run))
         self.say(lambda: {"runs": [*map(report.documents.entry, runs)]}, lines, aside=aside)
 
     def fail(self, error: TineError, document: dict[str, Any], lines: Iterable[str] = (), *, aside: bool = True) -> int:
@@ -111,6 +112,7 @@ def command(cls: type[click.Command] = click.Command, **options: Any) -> Callabl
         @wraps(function)
         def with_context(as_json: bool, store: str | None, **arguments: Any) -> Any:
             store = store or click.get_current_context().find_root().params["store"]
+            warnings.formatwarning = lambda message, *_, **__: f"warning: {report.text.one_line(str(message))}\n"
             return function(CliContext(as_json, store), **arguments)
 
         made = click.command(cls=cls, **options)(with_context)

@@ -13,7 +13,7 @@ from tine.engine.recorder import answered
 from tine.errors import TineError
 from tine.objects.codec import encode
 from tine.objects.ids import Id, blob_id, object_id
-from tine.objects.model import RESUMED, Gap, Manifest, Note, Outcome, RunRecord, Status, Step
+from tine.objects.model import RESUMED, Gap, Identity, Manifest, Note, Outcome, RunRecord, Status, Step
 from tine.objects.reads import Reads, decode_reads, encode_reads
 from tine.objects.root import execution_root
 from tine.store.journal import Journal, JournalFile
@@ -38,6 +38,8 @@ class RunBuilder:
         self.paused: str | None = None
         self.continued = False
         self.loosened: list[e.Loosened] = []
+        self.drawn: list[e.Drew] = []
+        self.identity: Identity | None = None
         self.uncompared: list[str] = []
         self.gaps: list[Gap] = []
         self.gaps_of_machine: list[Gap] = []  # Those of `gaps` that come from what is installed.
@@ -138,6 +140,7 @@ class RunBuilder:
             root=self.root,
             gaps=gaps,
             app=header.app or self._app,
+            identity=self.identity | header.identity if self.identity else header.identity,
             lineage=header.lineage and replace(header.lineage, at=len(kept) + 1, kept=renumbered),
         )
 
@@ -210,6 +213,10 @@ class RunBuilder:
                 self._endings[part] = data
             case e.Named(app):
                 self._app = app
+            case e.Identified(identity):
+                self.identity = (self.identity or Identity()) | identity
+            case e.Drew():
+                self.drawn.append(event)
             case e.Loosened():
                 self.loosened.append(event)
             case e.Uncompared(what):

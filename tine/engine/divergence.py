@@ -16,7 +16,7 @@ from tine.history.contents import readable_outcome
 from tine.objects.model import Manifest, RunRecord, Step
 from tine.store.source import ObjectSource
 
-Cause = Literal["code", "model", "data", "unknown"]
+Cause = Literal["code", "model", "data", "memory", "unknown"]
 
 MISSING = "missing"
 _RECENT_STEPS = 3
@@ -26,6 +26,10 @@ _MADE_UP = (
     r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?",
     r"0x[0-9a-f]{8,}",
     r"\b[0-9a-f]{16,}\b",
+)
+_IN_MEMORY = (
+    "this was request {} of its process, and the background does not hold what the earlier ones left in memory;"
+    " keep that in a database, or read it through a @tine.tool(read_only=True)"
 )
 _DENIED = re.compile("permission denied|read-?only", re.IGNORECASE)
 _IF_DENIED = (
@@ -107,6 +111,8 @@ def explain(
         hint = "; ".join(filter(None, [*_hints_for_unchanged_code(ended_by, diff), hint]))
     effect = stop.asked.name if stop.asked and stop.asked.effect else None
     cause = "model" if other_model else _cause(changed)
+    if cause == "unknown" and (warm := base.manifest.warm) and warm.earlier:
+        cause, hint = "memory", "; ".join(filter(None, [_IN_MEMORY.format(warm.earlier + 1), hint]))
     return Divergence(stop.step, stop.reason, stop.site, cause, diff, changed, recent, hint, effect, ending)
 
 

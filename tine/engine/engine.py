@@ -6,6 +6,7 @@ import threading
 import traceback  # Importing it during a Ctrl-C would make Python forget to exit by the signal.
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from msgspec import structs, to_builtins
 from tine import entry_points
 from tine.engine import frames, lanes, moved_folders, redaction, stubs, telemetry
 from tine.engine.aws import signed_again
+from tine.engine.background import Background
 from tine.engine.budget import Budget, usage_near
 from tine.engine.call import Call, Reply, http_call
 from tine.engine.events import (
@@ -94,6 +96,9 @@ class Engine:
         self.is_strict = plan.mode == "replay"  # Nothing that the program does will ever reach the world.
         self.closed = self.stopped = self.covers_process = False
         self.detached = False  # The run is over, and the program goes on unobserved.
+        self.is_background = False  # It makes no run, and only looks on.
+        self.offspring: list[Lane] = []  # The tasks and threads of a warm run that are the program's own.
+        self.setting_up: Callable[[], AbstractContextManager[None]] = nullcontext
         self.on_close: list[Callable[[], None]] = []
         self.on_going_live: list[tuple[Callable[[], None], Callable[[], None]]] = []  # Each is a check and a change.
         self.before_next_step: list[Callable[[], None]] = []
@@ -118,6 +123,13 @@ class Engine:
         if missing and not self.is_strict:
             raise RefusedError(f"the run was recorded with the plugin {missing}, which cannot be loaded", "install it")
         self.reads = RecordedReads(decode_reads(source.blob(base.reads)), self._ran_out, self._overflowed)
+        self.is_warm = self.recorded.warm is not None  # The run is one of many in its process.
+        self.background: Background | None = None
+        if plan.run and self.recorded.warm:
+            end = max((step.started for step in self.playback.steps), default=0)
+            self.background = Background(source, store, plan.run, base, end)
+            self.start_up_reads = RecordedReads(self.background.reads(), lambda name: None, lambda: None)
+            self.setting_up = lambda: lanes.entered(Lane(self, "set-up", is_recorded=False))
         self.sleeps = Sleeps(self.reads)
         self.recorder = Recorder(
             journal, None if self.is_strict else write or store.write, self.credentials, self.reads
@@ -132,6 +144,8 @@ class Engine:
                 self._orders[lanes.job_of(self.playback.steps[n - 1].lane)].append(n)
         self.main = self.begin_job(plan.worker)
         self.recorder.describe("plugins", sorted(self.plugins))
+        if self.recorded.warm:
+            self.recorder.describe("warm", to_builtins(self.recorded.warm))
         self.declared = plan.declared or self.recorded.declared or Declared()
         if self.declared != Declared():
             self.recorder.describe("declared", to_builtins(self.declared))
@@ -149,8 +163,8 @@ class Engine:
 
     @staticmethod
     def current() -> "Engine | None":
-        """Return the engine that observes the calling code, if any."""
-        lane = lanes.current()
+        """Return the engine of the run that the calling code is part of, if any."""
+        lane = lanes.in_a_run()
         return Engine.of(lane) if lane else None
 
     def locked(self) -> lanes.locked:
@@ -322,10 +336,11 @@ class Engine:
             detail = f"the prompt, answer and cost of {call.name}, which looks like a model call in an unknown format"
             self.gap(UNKNOWN_MODEL, detail, "add its format with a provider plugin", hides_changes=False)
         if not lane.is_recorded:
-            hint = "call tine.record() earlier, or move the call inside the entry"
-            self._stop_at(None, "diverged", f"blocked {call.name}, which came before the recording began", hint)
+            return self._draw(call, is_set_up=True) or self._without_background(call, lane)
         try:
             query = Query(call, lane.name, self.playback.exact_keys(call))
+            if self.background and not self.matcher.expects(query.keys) and (drawn := self._draw(call)):
+                return drawn
             is_loose = not any(self.matcher.index.candidates(query.keys))
             if is_loose:
                 query.keys = self.playback.loose_keys(call)
@@ -362,6 +377,26 @@ class Engine:
             return self._serve(self._with_folders_of_here(call, reply, query.position), pending.slot)
         except TineError as error:  # The program must not mistake it for an error of the call.
             self.stop(refusal(error, site))
+
+    def _draw(self, call: Call, *, is_set_up: bool = False) -> Served | None:
+        """Serve a call from the background. A resume asks the world, once it has caught up."""
+        drawn = self.background and not self.is_live and self.background.draw(call, is_set_up=is_set_up)
+        if not drawn:
+            return None
+        self.recorder.append(drawn[0])
+        return self._serve(drawn[1])
+
+    def _without_background(self, call: Call, lane: Lane) -> Served:
+        """Answer or stop the code around a run, whose call the record does not hold."""
+        if not self.background:
+            hint = "call tine.record() earlier, or move the call inside the entry"
+            self._stop_at(None, "diverged", f"blocked {call.name}, which came before the recording began", hint)
+        is_periodic = lane is lanes.process_lane() and self.recorder.has_steps
+        if not (is_periodic or (call.kind == "file" and call.effect)):
+            reason = f"blocked {call.name}, which sets the process up and is not in the run's background"
+            self._stop_at(None, "diverged", reason, self.background.advice())
+        self.uncompared(f"{call.name}, which is no part of the request and was not performed")
+        return self._serve(stubs.not_performed(call))
 
     def _keep(self, n: int, call: Call, lane: Lane) -> Served:
         id_, step = self.playback.base.steps[n - 1], self.playback.steps[n - 1]
@@ -494,6 +529,8 @@ class Engine:
     def _ran_out(self, name: QueueName) -> None:
         """An extra random read is a divergence, since it could go another way next time. Any other is a note."""
         _, reader, kind = name
+        if self.background and self.background.has_drawn:  # It is filling a cache, which the recording found full.
+            return
         if self.is_strict and reader == frames.OWN and not (kind.startswith("file ") or self.recorded.imported):
             with self.locked():
                 what = next((words for start, words in _READS.items() if kind.startswith(start)), "a time")

@@ -12,7 +12,7 @@ from tine.errors import IntegrityError, RefusedError, TineError
 from tine.objects.codec import Value
 from tine.objects.exchange import Request, Response
 from tine.objects.ids import Id
-from tine.objects.model import Gap, RunRecord, Step
+from tine.objects.model import Gap, Identity, RunRecord, Step
 from tine.store.journal import Journal
 
 Verdict = Literal["diverged", "needs-rerun", "refused"]
@@ -132,6 +132,18 @@ class Named(_Event, frozen=True):
     app: str
 
 
+class Identified(_Event, frozen=True):
+    identity: Identity
+
+
+class Drew(_Event, frozen=True):
+    """A replay took a call's answer, or with no step a file, from the background."""
+
+    name: str
+    step: Step | None = None
+    is_set_up: bool = False
+
+
 class Loosened(_Event, frozen=True):
     """A match that needed a rule for volatile text."""
 
@@ -177,6 +189,8 @@ Event = (
     | Edited
     | Ended
     | Named
+    | Identified
+    | Drew
     | Loosened
     | Uncompared
     | Suspended

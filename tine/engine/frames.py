@@ -74,10 +74,21 @@ def called_function() -> str | None:
 
 def site(folder: str) -> str | None:
     """Return the file and line of the innermost frame that is the program's own."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = _innermost_own()
+    return frame and f"{relative(frame.f_code.co_filename, folder)}:{frame.f_lineno}"
+
+
+def function() -> str:
+    """Return the name of the innermost function that is the program's own."""
+    frame = _innermost_own()
+    return escape_surrogates(frame.f_code.co_name) if frame else ""
+
+
+def _innermost_own() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
     while frame and package_of(frame) != OWN:
         frame = frame.f_back
-    return frame and f"{relative(frame.f_code.co_filename, folder)}:{frame.f_lineno}"
+    return frame
 
 
 def relative(path: str, folder: str) -> str:

@@ -30,6 +30,9 @@ class Owner(Protocol):
     closed: bool
     detached: bool
     covers_process: bool
+    is_background: bool
+    is_warm: bool
+    offspring: list["Lane"]
 
     def finished_in_worker(self, lane: str, step: Id, parents: frozenset[Id]) -> None: ...
 
@@ -53,9 +56,14 @@ class Lane:
         self.is_recorded = is_recorded
         self.tips: frozenset[Id] = parent.tips if parent else frozenset()  # The latest steps that it can have seen.
         self.task: int | None = None
-        self.ended = False
+        self.ended = self.is_own = False
         self._started_at: str | None = parent.site() if parent else None
         self._spawned: Counter[str] = Counter()
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether its calls and reads go to the engine. Those before a warm run get its background."""
+        return self.is_recorded or self.owner.is_warm
 
     def site(self) -> str | None:
         """Return the program's own line that is running, or else the one that started the lane."""
@@ -68,7 +76,15 @@ class Lane:
         label = escape_surrogates(getattr(function, "__name__", None) or type(function).__name__)
         with self.owner.lock:
             self._spawned[label] += 1
-            return Lane(self.owner, f"{self.name}/{label}#{self._spawned[label]}", self)
+            lane = Lane(self.owner, f"{self.name}/{label}#{self._spawned[label]}", self)
+            code = getattr(function, "cr_code", None) or getattr(function, "__code__", None)
+            lane.is_own = bool(self.owner.is_warm and code and frames.is_own_file(code.co_filename))
+            return lane
+
+    def will_tell_its_end(self) -> None:
+        """A request's run waits for such a lane, if the program's own code runs in it."""
+        if self.is_own:
+            self.owner.offspring.append(self)
 
     def adopt_running_task(self) -> None:
         self.task = id(running_task())
@@ -138,6 +154,12 @@ def current() -> Lane | None:
     return lane
 
 
+def in_a_run() -> Lane | None:
+    """As `current`, but also None where the code is only observed, for the background of other runs."""
+    lane = current()
+    return lane if lane and not lane.owner.is_background else None
+
+
 def around_tool() -> Lane | None:
     """Return the lane whose live tool is running here."""
     lane = _lane.get() or _process_lane
@@ -152,6 +174,9 @@ def running_task() -> Any:
 
 def name_task(task: Any, lane: Lane) -> None:
     _new_tasks[task] = lane
+    if lane.is_own:
+        lane.will_tell_its_end()
+        task.add_done_callback(lambda _: setattr(lane, "ended", True))
 
 
 def suppression() -> Suppression | None:

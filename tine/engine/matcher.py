@@ -178,6 +178,13 @@ class StepIndex:
     def candidates(self, keys: Keys) -> Iterator[int]:
         return (n for key, numbers in keys for n in self._unclaimed.get(key, ()) if n in numbers)
 
+    def expects(self, keys: Keys) -> bool:
+        """Return whether a call can be one of the steps now, and not only after others of the same lane."""
+        return any(
+            all(m not in self.unused or self.steps[m].lane != self.steps[n].lane for m in self._predecessors[n])
+            for n in self.candidates(keys)
+        )
+
     def claim(self, keys: Keys, lane: str) -> int | None:
         """Take the best step that has one of the keys, so that no other call can match it."""
         n = min(
@@ -266,6 +273,12 @@ class Matcher:
         if wait.step is None:
             return self.prefix_is_served()
         return self.index.is_ready(wait.step) or not self.is_in_prefix(wait.step)
+
+    def expects(self, keys: Keys) -> bool:
+        """Return whether a call may be one of the run's own steps. After the fork point its order does not matter."""
+        if self._added:
+            return any(step.key == key for step in self._steps.values() for key, _ in keys)
+        return self.index.expects(keys)
 
     def is_in_prefix(self, n: int | None) -> bool:
         return n is not None and n < self._prefix_end and n not in self._cut_off

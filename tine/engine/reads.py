@@ -11,6 +11,7 @@ from typing import Any
 from tine.objects.reads import QueueName, Reads
 
 MAX_QUEUE = 1_000_000
+IN_FUNCTION = " in "  # In a warm run, a kind goes on with this and the name of the function that read.
 
 
 class RecordedReads:
@@ -56,13 +57,17 @@ class RecordedReads:
         """Return a whole recorded queue, which is then empty."""
         return list(self._unclaimed.pop(name, ()))
 
-    def queue(self, name: QueueName) -> "_Queue":
-        return self._queues.get(name) or self._queues.setdefault(name, _Queue(self._claim(name)))
+    def queue(self, name: QueueName, *, may_have_moved: bool = False) -> "_Queue":
+        """With `may_have_moved`, a function that has no queue takes one that another function has left."""
+        return self._queues.get(name) or self._queues.setdefault(name, _Queue(self._claim(name, may_have_moved)))
 
-    def _claim(self, name: QueueName) -> deque[int]:
+    def _claim(self, name: QueueName, may_have_moved: bool) -> deque[int]:
         """A lane is named after its function, so after a rename it takes the first queue of its kind that is left."""
         if name not in self._unclaimed:
             name = next((other for other in list(self._unclaimed) if other[1:] == name[1:]), name)
+        if name not in self._unclaimed and may_have_moved:
+            kind = name[2].partition(IN_FUNCTION)[0] + IN_FUNCTION
+            name = next((other for other in list(self._unclaimed) if other[2].startswith(kind)), name)
         return self._unclaimed.pop(name, deque())
 
 

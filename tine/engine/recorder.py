@@ -46,7 +46,7 @@ Field = Literal[
     "appended", "arguments", "before", "begins", "code", "command", "dotenv", "files", "folder", "harness", "hash_seed",
     "carried", "declared", "found", "housekeeping", "launch", "looked_up",
     "made", "native", "packages", "plugins", "python", "redact", "redacted", "stdin_ended",
-    "surroundings", "terminals", "timezone", "unsettled", "variables",
+    "surroundings", "terminals", "timezone", "unsettled", "variables", "warm",
 ]  # fmt: skip
 
 _INLINE_BYTES = 4096
@@ -111,6 +111,7 @@ class Recorder:
         self._streams: dict[Literal["stdin", "stdout"], tuple[StreamScrubber, bytearray]] = {}
         self._last_kept: Callable[[], bytes] | None = None
         self.broken = False
+        self.arrivals = 0  # The program has had this many beginnings, heads, chunks and ends of steps.
 
     def begin_process(self, *, is_first: bool, is_worker: bool) -> None:
         """A later process numbers its steps apart from the others. What a worker prints is not kept."""
@@ -120,6 +121,7 @@ class Recorder:
     def append(self, event: Event, durable: bool = False) -> None:
         if self._is_worker and (isinstance(event, Streamed) or event == Loosened(None, INTERLEAVED)):
             return
+        self.arrivals += isinstance(event, Arrived) and event.slot > 0
         try:
             append_event(self._journal, event, durable)
         except OSError as error:

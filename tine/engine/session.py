@@ -6,24 +6,26 @@ from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tine.engine import frames, lanes
+from tine.engine.background import START_UP_LANE
 from tine.engine.call import Call, first_match, local_call
 from tine.engine.comparison import comparing
 from tine.engine.engine import WRAP_IT, Engine
-from tine.engine.events import INTERLEAVED, Ended, Loosened
+from tine.engine.events import INTERLEAVED, Ended, Identified, Loosened
 from tine.engine.exchange import Live, Served
 from tine.engine.files import file_system
 from tine.engine.files.base import FileSystem
 from tine.engine.lanes import Lane
-from tine.engine.reads import Order
+from tine.engine.reads import IN_FUNCTION, Order
 from tine.engine.recorder import Field
 from tine.engine.sleeps import Sleeps
 from tine.engine.values import Encoder
 from tine.engine.waiting import Waiting
 from tine.objects.exchange import Request
-from tine.objects.model import FIRST_RULES, Declared, Gap
+from tine.objects.model import FIRST_RULES, Declared, Gap, Identity
 from tine.privacy.credentials import PLACEHOLDER
+from tine.privacy.pseudonyms import storable
 
-__all__ = ["WRAP_IT", "Part", "Session", "SetUp", "current", "current_recorded"]
+__all__ = ["WRAP_IT", "Part", "Session", "SetUp", "current", "current_answered", "current_recorded"]
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Part")
@@ -39,6 +41,12 @@ def current_recorded() -> "Session | None":
     """As `current`, but also None in the code that a replay runs before the point at which the recording began."""
     lane = lanes.current()
     return Session(lane) if lane and lane.is_recorded else None
+
+
+def current_answered() -> "Session | None":
+    """As `current_recorded`, but also in the code before a warm run, which its background answers."""
+    lane = lanes.current()
+    return Session(lane) if lane and lane.is_answered else None
 
 
 def current_unless_first_rules() -> "Session | None":
@@ -82,7 +90,15 @@ class Session:
 
     def read(self, kind: str, real: Callable[[], int], reader: str = frames.OWN) -> int:
         """Return the next recorded value of this kind, such as a time. If there is none, record the real one."""
-        return self._engine.reads.read((self.lane.name, reader, kind), real)
+        engine = self._engine
+        if engine.background and not self.lane.is_recorded:
+            return engine.start_up_reads.read((START_UP_LANE, reader, kind), real)
+        if engine.is_warm and not (reader or engine.is_background or kind.startswith("file ")):
+            # A replay also runs the code that fills a cache, and that must not take the values of other functions.
+            name = self.lane.name, reader, f"{kind}{IN_FUNCTION}{frames.function()}"
+            engine.reads.queue(name, may_have_moved=not (engine.background and engine.background.has_drawn))
+            return engine.reads.read(name, real)
+        return engine.reads.read((self.lane.name, reader, kind), real)
 
     def order(self, kind: str) -> Order:
         """Return the recorded results of one kind of race in this lane."""
@@ -109,6 +125,15 @@ class Session:
     def set_up(self) -> "SetUp":
         """Return the set-up of a new connection, which is deferred while calls are being served."""
         return SetUp(is_deferred=not self._engine.is_live)
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        """Keep a block out of the run, if that is one request of many. Its calls are background."""
+        return self._engine.setting_up()
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the run is one request of a process that serves many."""
+        return self._engine.is_warm
 
     @property
     def has_first_rules(self) -> bool:
@@ -147,6 +172,11 @@ class Session:
             else:
                 self._engine.surroundings.look_in(data.replace(b"\n", b""))  # A path may be wrapped.
                 self._engine.recorder.stream(what, data)
+
+    def identify(self, identity: Identity) -> None:
+        """Say whose run it is. A value that must not be stored gets a pseudonym, by which it is still found."""
+        with self.locked():
+            self._engine.recorder.append(Identified(storable(identity, self.credentials)))
 
     def asked_for(self, kind: str) -> None:
         """Report that the program has asked for one of its `surroundings`, so that it may show in what follows."""

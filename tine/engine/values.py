@@ -95,6 +95,13 @@ class Opaque:
         return self._representation
 
 
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """A value that has been through an encoder already."""
+
+    plain: Any
+
+
 class Encoder:
     """With `compared`, the value is only ever matched, so all that could differ between equal values is left out."""
 
@@ -110,6 +117,8 @@ class Encoder:
         cls = type(value)
         if value is None or cls in (str, bool) or (cls is int and value.bit_length() < 10_000):
             return value
+        if cls is Encoded:
+            return value.plain
         if cls is float and math.isfinite(value):
             return value
         if id(value) in self._within or len(self._within) > _MAX_DEPTH:

@@ -52,6 +52,7 @@ def fork(
         steps=base.steps[: start - 1],
         gaps=base.gaps,
         app=base.app,
+        identity=base.identity,
         lineage=Lineage(base_id, start),
         edits=[*kept, *(edit for edit, _ in made)],
     )

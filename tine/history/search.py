@@ -26,7 +26,8 @@ class Query:
 
     def admits(self, summary: Summary) -> bool:
         return (
-            self.app in (None, summary.app)
+            not summary.background
+            and self.app in (None, summary.app)
             and self.status in (None, summary.status)
             and (self.model is None or self.model in summary.models)
             and (self.outcome is None or summary.outcome in self._outcomes)

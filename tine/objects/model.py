@@ -22,6 +22,12 @@ INTERRUPTED = "interrupted"  # the error of a step that the end of the process c
 NOT_PERFORMED = "tine.NotPerformed"  # the error of an effect that a dry run could not answer
 UNKNOWN_MODEL = "unknown model API"  # the boundary of an HTTP step that looks like a model call, and cannot be read
 RESUMED = "resumed"  # the kind of the note that a run gets once it has been continued
+# A run that is only background begins in one of these ways. The second is also the kind of the note that carries it.
+SET_UP, BACKGROUND = "set-up", "background"
+_LASTING = {  # By kind, the effects that a program does once, and whose outcome it keeps.
+    "file": re.compile("(pragma|create) "),
+    "http": re.compile(r"POST .*(token|auth|login|sign-?in|session)[^/]*/?$", re.IGNORECASE),
+}
 
 # The rules say what counts as a step, what is compared and what is scrubbed. A run is replayed under its own.
 FIRST_RULES, CURRENT_RULES = 1, 2
@@ -156,6 +162,26 @@ class Declared(Value, frozen=True):
     read_only_tools: Sequence[str] = ()
 
 
+class Warm(Value, frozen=True):
+    """The long-lived process in which a run began."""
+
+    start_up: Id | None  # the run that holds what the process saw as it started; it need not be present
+    began: Time
+    earlier: int = 0  # how many requests the process had begun before
+
+
+class Identity(Value, frozen=True):
+    """Whose run it is."""
+
+    session: str | None = None
+    user: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+    def __or__(self, later: "Identity | None") -> "Identity":
+        later = later or Identity()
+        return Identity(later.session or self.session, later.user or self.user, self.tags | later.tags)
+
+
 class Manifest(Value, frozen=True):
     command: Sequence[str] = ()
     launch: Sequence[str] = ()  # what a replay runs; empty if no Python program was seen
@@ -191,6 +217,7 @@ class Manifest(Value, frozen=True):
     redact: Sequence[str] = ()  # the rules by which personal data was replaced
     redacted: dict[str, int] = field(default_factory=dict)  # by kind, the highest number of a placeholder
     harness: Harness | None = None
+    warm: Warm | None = None
     imported: str = ""  # the format that the run was read from, such as "vcr"; such a run has no program
 
 
@@ -229,6 +256,7 @@ class RunRecord(Value, frozen=True):
     lineage: Lineage | None = None
     edits: Sequence[Edit] = ()
     links: dict[str, Id] = field(default_factory=dict)
+    identity: Identity | None = None
 
     def __post_init__(self) -> None:
         """Check all ids at once, since matching each to the pattern would be nine tenths of reading a long run."""
@@ -271,6 +299,11 @@ class Note(Value, frozen=True):
 
     def blobs(self) -> Iterator[tuple[str, Id]]:
         yield from sorted(self.links.items())
+
+
+def may_be_remembered(kind: str, name: str, effect: bool) -> bool:
+    """Return whether a program could keep this call's answer from one request to the next, and not ask again."""
+    return bool(kind in _LASTING and _LASTING[kind].match(name)) if effect else kind not in ("model", "state")
 
 
 def usage_fields(usage: Usage) -> dict[str, Any]:

@@ -32,6 +32,12 @@ def all_spellings(value: str) -> list[str]:
     return [*plain_spellings(value), json.dumps(in_json)[1:-1], in_json.replace("/", r"\/"), in_go, in_xml, in_path]
 
 
+def marked(value: str) -> str:
+    """Return the placeholder that holds 32 bits of a value's hash."""
+    letters = digest("key", b"doubtful ", value.encode(errors="surrogatepass")).hex()[:8].translate(_LETTERS)
+    return f"{PLACEHOLDER}-{letters}"
+
+
 def _in_json(text: str) -> list[bytes]:
     once = json.dumps(text)[1:-1]
     return [once.encode(), json.dumps(once)[1:-1].encode()]
@@ -60,10 +66,14 @@ class KnownValues:
             return known.decode()
         if PLACEHOLDER in value or not _is_searchable(value):
             return value
-        letters = digest("key", b"doubtful ", plain).hex()[:8].translate(_LETTERS)
-        placeholder = f"{self._public_part(value)}{PLACEHOLDER}-{letters}"
+        placeholder = self._public_part(value) + marked(value)
         self._learn(value, placeholder)
         return placeholder
+
+    def hide_as(self, value: str, stand_in: str) -> None:
+        """Treat the value as a credential from now on, with a placeholder of its own."""
+        if value != stand_in:
+            self._learn(value, stand_in)
 
     def hide_in_place(self, value: str, found: bytes, scrubbed: bytes) -> None:
         """Know a value that is too short to be searched for by the text around it, as in `PASSWORD=postgres`.

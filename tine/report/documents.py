@@ -42,6 +42,7 @@ def coverage(run: Run) -> Json:
         "boundaries": run.coverage.boundaries,
         "source": run.coverage.source,
         "housekeeping": run.coverage.housekeeping,
+        "background": run.background,
     }
 
 
@@ -57,7 +58,7 @@ def show(run: Run) -> Json:
     manifest = fields_of(run.manifest)
     for name in ("before", "found"):
         manifest[name] = {path: fields_of(file) for path, file in manifest[name].items()}
-    for name in ("harness", "declared"):
+    for name in ("harness", "declared", "warm"):
         manifest[name] = manifest[name] and fields_of(manifest[name])
     return forked(run) | {
         "root": run.root,

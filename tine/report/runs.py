@@ -102,9 +102,16 @@ def gaps(run: Run) -> Iterator[str]:
             yield labelled(state, ", ".join(names) if state == "captured" else dim(", ".join(names)))
     for what, why in run.coverage.housekeeping.items():
         yield labelled("left out", f"{one_line(what)} ({one_line(why)})")
+    for what in run.background:
+        yield labelled("background", one_line(what))
     for gap in run.coverage.gaps:
         where = f" at {one_line(gap.site)}" if gap.site else ""
         yield labelled("gap", f"{one_line(gap.detail)}{where}: {one_line(gap.remedy)}")
+
+
+def moved(verb: str, run: Run) -> Iterator[str]:
+    yield f"{verb} {run_id(run.id)}: {counted(len(run), 'step')}"
+    yield from (labelled("background", one_line(what)) for what in run.background)
 
 
 def show(run: Run) -> Iterator[str]:

@@ -20,6 +20,7 @@ from tine.capture.boundary import Boundary, Function, Patch, apply, install, whe
 from tine.capture.files.native_writes import NativeWrites
 from tine.capture.guard import CAPTURED_CLIENTS, NATIVE_CLIENTS, ONLY_IN_TOOLS, is_captured
 from tine.engine import frames, lanes
+from tine.engine.background import START_UP_LANE
 from tine.engine.builder import RunBuilder
 from tine.engine.engine import WRAP_IT, Engine
 from tine.engine.events import Attached, Missed, Stopped, append_event, refusal
@@ -76,7 +77,7 @@ def attach(scratch: str, boot_folder: str) -> None:
     if begins == kernel.CELLS:
         kernel.follow_cells(engine)
     if not is_kernel:
-        lanes.cover_process(Lane(engine, "before", is_recorded=False) if begins else engine.main)
+        lanes.cover_process(Lane(engine, START_UP_LANE, is_recorded=False) if begins else engine.main)
     return None
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from queue import Empty, SimpleQueue
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from msgspec import structs
 
@@ -69,16 +69,16 @@ class Options:
         return self.switched_on and (self.sample == 1 or randomness.fresh_bits(4) < self.sample * 2**32)
 
 
-def _with_settings(options: Options) -> Options:
+def with_settings(options: Options) -> Options:
     """Add the project's rules for what stays out of its records."""
-    found = _settings_in(os.getcwd())
+    found = settings_in(os.getcwd())
     if not (found.redact or found.secrets):
         return options
     return replace(options, redact=[*found.redact, *options.redact], secrets=[*found.secrets, *options.secrets])
 
 
 @cache
-def _settings_in(folder: str) -> settings.Settings:
+def settings_in(folder: str) -> settings.Settings:
     return settings.load()
 
 
@@ -134,7 +134,7 @@ class Recording:
         plan = Plan(
             "record", str(store.path), read_only=options.read_only, secrets=options.secrets, redact=options.redact
         )
-        plan = structs.replace(plan, declared=_settings_in(os.getcwd()).declared)
+        plan = structs.replace(plan, declared=settings_in(os.getcwd()).declared)
         write = self._write if self._held is None else self._held.append
         engine = self.engine = Engine(plan, self._journal, None, write)
         manifest = Manifest(
@@ -142,6 +142,7 @@ class Recording:
         )
         header = RunRecord("interrupted", now(), manifest, app=options.app)
         self._pusher = self._expected = None
+        self._companions: list[Id] = []  # These were stored for its sake, and are pushed with it.
         if options.push:
             from tine.runtime.auto_push import pusher
 
@@ -161,13 +162,13 @@ class Recording:
             engine.gap("hash seed", "the hash seed, which is not pinned", remedy, hides_changes=False)
 
     @classmethod
-    def start(cls, options: Options, begins: str, arguments: Sequence[str]) -> "Recording | None":
+    def start(cls, options: Options, begins: str, arguments: Sequence[str]) -> Self | None:
         """Begin a run, unless it is not sampled or cannot be. With `arguments`, Python starts the program again."""
         if not options.wants_a_run():
             return None
         try:
             with lanes.suppress_capture():
-                recording = cls(_with_settings(options), begins)
+                recording = cls(with_settings(options), begins)
                 engine = recording.engine
                 launch = [frames.relative(sys.executable, engine.folder), *arguments] if arguments else []
                 child.describe_launch(engine, launch, launch)
@@ -205,7 +206,8 @@ class Recording:
 
             sign_in_passing(self.store, run, key)
         if self._pusher:
-            self._pusher.outbox.add(run)
+            for each in (*self._companions, run):
+                self._pusher.outbox.add(each)
             self._pusher.wake()
         if self._expected:
             self._expected.unlink(missing_ok=True)
@@ -215,8 +217,11 @@ class Recording:
             if held := self._held:
                 stack.enter_context(self.store.in_progress())
                 self.store.write(lambda batch: [work(batch) for work in held])
-            builder = RunBuilder(self._journal)
+            builder = self._build()
             return builder.seal(self.store) if builder.begun else None
+
+    def _build(self) -> RunBuilder:
+        return RunBuilder(self._journal)
 
     def _write(self, work: Callable[[Batch], None]) -> None:
         _writer().run(lambda: self.store.write(work))

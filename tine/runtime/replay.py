@@ -14,7 +14,7 @@ from tine.engine.builder import BuiltStep, RunBuilder
 from tine.engine.call import first_match
 from tine.engine.client_ids import IDS, STAMPS, TIMES
 from tine.engine.divergence import Divergence, explain, other_ending, unused_step
-from tine.engine.events import INTERLEAVED, Begun, Loosened, Stopped
+from tine.engine.events import INTERLEAVED, Begun, Drew, Loosened, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.engine.plan import Plan
 from tine.engine.screen import finally_shown
@@ -55,6 +55,7 @@ class Attempt:
     run: Id | None = None  # A rerun or a resume saved this run.
     code: dict[str, Id] = field(default_factory=dict)
     findings: Sequence[str] = ()  # The notes, without those that any replay of the run would have.
+    drawn: Sequence[Drew] = ()
 
 
 class Replayer:
@@ -143,6 +144,7 @@ class Replayer:
                 rules=manifest.rules, before=manifest.before, appended=appended, read_only=read_only, secrets=secrets
             ),
             app=self._base.app,
+            identity=self._base.identity,
             lineage=Lineage(self._base_id, 1, via=self._id if self._run.base else None, resumed=resumes),
             edits=self._run.edits,
         )
@@ -253,7 +255,10 @@ class Replayer:
         if self._base.manifest.begins.startswith("agent "):  # Only its tools could use a native client.
             gaps = [gap for gap in gaps if gap.boundary != "native"]
         hidden = [*(gap.detail for gap in gaps if gap.hides_changes), *builder.uncompared]
-        routine: list[str] = []
+        set_up = dict.fromkeys(each.name for each in builder.drawn if each.is_set_up)
+        earlier = dict.fromkeys(each.name for each in builder.drawn if not each.is_set_up)
+        findings += (f"drawn from the background: {name}" for name in earlier)
+        routine = [f"set up from the background: {', '.join(set_up)}"] if set_up else []
         divergence = refusal = None
         if stop is None or stop.cause == "ending":
             findings += (f"not compared: {what}" for what in dict.fromkeys(hidden))
@@ -273,7 +278,7 @@ class Replayer:
                 self._allowed_to_differ(plan, builder),
             )
         return Attempt(
-            verdict=stop.verdict if stop else "equivalent" if builder.loosened or hidden else "exact",
+            verdict=stop.verdict if stop else "equivalent" if builder.loosened or hidden or earlier else "exact",
             root=None if builder.loosened else builder.root,
             entries=builder.entries,
             divergence=divergence,
@@ -282,5 +287,6 @@ class Replayer:
             notes=[*builder.notes, *routine, *findings],
             findings=[*builder.notes, *findings],
             run=saved,
+            drawn=builder.drawn,
             code=builder.manifest.code,
         )

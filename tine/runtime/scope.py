@@ -11,7 +11,7 @@ from tine.engine import lanes
 from tine.engine.engine import Engine
 from tine.engine.events import Named
 from tine.objects.ids import Id
-from tine.runtime import child, embedded
+from tine.runtime import child, embedded, warm
 from tine.runtime.embedded import Options, Recording
 
 process_options: Options | None = None  # While the whole process is recorded, its entries start from these.
@@ -24,6 +24,7 @@ class Scope:
         self.run_id: Id | None = None
         self.recording: Recording | None = None
         self._engine: Engine | None = None
+        warm.process().stop_watching()
         begins, outer = f"record {next(_calls)}", Engine.current()
         if outer and outer.recorded.begins == begins:
             self._engine = outer

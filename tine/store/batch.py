@@ -9,7 +9,7 @@ import msgspec
 from tine.errors import InputError, IntegrityError, RefusedError
 from tine.objects.codec import Value, decode, encode
 from tine.objects.ids import Id, ObjectType, digest, object_id, short
-from tine.objects.model import Note, RunRecord, Step
+from tine.objects.model import BACKGROUND, SET_UP, Note, RunRecord, Step, may_be_remembered
 from tine.store.database import Transaction
 from tine.store.journal import now
 from tine.store.records import Records
@@ -27,6 +27,8 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     status: str
     outcome: str | None  # the id of the blob
     models: list[str]
+    background: str = ""  # how it begins, if it is only the background of other runs
+    start_up: str | None = None
 
 
 class RefMove(Value, frozen=True):
@@ -63,6 +65,11 @@ def summarise(source: ObjectSource, run: RunRecord) -> Summary:
 
 def timeline_key(id_: Id, run: RunRecord) -> bytes:
     return run.created.to_bytes(8) + bytes.fromhex(id_)
+
+
+def seen_key(start_up: Id, key: Id) -> bytes:
+    """Return how the rows begin that say where a process has made a call. Each goes on with a time and a step."""
+    return bytes.fromhex(start_up[:32] + key[:32])
 
 
 def payload_marks(step: Step) -> tuple[bytes, bytes]:
@@ -177,8 +184,20 @@ class Batch(ObjectSource):
                 summary.models = decode(inherited or b"", Summary).models
             else:
                 summary = summarise(self, run)
+            if not run.lineage:
+                self._index_background(id_, run)
+        summary.background = run.manifest.begins if run.manifest.begins in (SET_UP, BACKGROUND) else ""
+        summary.start_up = run.manifest.warm.start_up if run.manifest.warm else None
         self._txn.put("runs", bytes.fromhex(id_))
         self._txn.put("timeline", timeline_key(id_, run), encode(summary))
+
+    def _index_background(self, id_: Id, run: RunRecord) -> None:
+        if start_up := run.manifest.warm and run.manifest.warm.start_up:
+            for n, step in enumerate(self.steps(run), 1):
+                is_lasting = step.error is None and may_be_remembered(step.kind, step.name, step.effect)
+                if is_lasting or run.manifest.begins == SET_UP:
+                    row = seen_key(start_up, step.key) + step.started.to_bytes(8) + n.to_bytes(4)
+                    self._txn.put("memo", row, bytes.fromhex(id_))
 
     def _index_note(self, id_: Id, note: Note) -> None:
         self.require(note.run)

@@ -17,6 +17,7 @@ from typing import Any
 
 from tine.errors import IntegrityError
 from tine.objects.ids import OBJECT_TYPES, Id
+from tine.objects.model import SET_UP
 from tine.store.batch import PIN_SLACK, Batch, is_given, timeline_key
 from tine.store.compaction import compact
 from tine.store.database import Transaction, locked
@@ -129,7 +130,9 @@ class _Selection:
         self._store, self._weigh = store, weigh
         self._counted: set[Id] = set()
         self.size = _EMPTY_STORE + 256 * len(store.reflog()) if weigh else 0
-        runs = {key[8:].hex(): (int.from_bytes(key[:8]), summary.status) for key, summary in store.timeline()}
+        timeline = list(store.timeline())
+        runs = {key[8:].hex(): (int.from_bytes(key[:8]), summary.status) for key, summary in timeline}
+        summaries = {key[8:].hex(): summary for key, summary in timeline}
         reasons = dict.fromkeys(waiting_runs(store), "not pushed yet")
         reasons |= {run: f"named {name}" for name, run in store.refs().items() if is_given(name)}
         deleted, kept, asked = store.deleted(), reasons.keys() & runs.keys(), []
@@ -147,6 +150,10 @@ class _Selection:
         for run in kept:
             if runs[run][1] == "forked" and (base := store.run(run).base):
                 reasons.setdefault(base, f"the parent of fork {run[:12]}")
+        in_use = {summaries[run].start_up for run in kept if not summaries[run].background}
+        for run, summary in summaries.items():
+            if summary.background == SET_UP and (summary.start_up or run) in in_use:
+                reasons.setdefault(run, "the set-up of a service whose runs stay")
         self.spared = {run: reasons[run] for run in asked if run in reasons}
         self.chosen = sorted((run for run in asked if run not in reasons), key=lambda run: runs[run][1] != "forked")
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from tine.errors import IntegrityError, StoreError
 from tine.objects.codec import decode
 from tine.objects.ids import Id, ObjectType, digest, short
 from tine.objects.model import Source
-from tine.store.batch import TRUSTED, Batch, RefMove, Summary, admit, check_ref, is_ref
+from tine.store.batch import TRUSTED, Batch, RefMove, Summary, admit, check_ref, is_ref, seen_key
 from tine.store.database import SUCCESSOR, Database, Transaction, locked
 from tine.store.journal import JournalFile, now
 from tine.store.pack_frame import NewerFormatError
@@ -115,6 +115,9 @@ class Store(ObjectSource):
     def deleted(self) -> set[Id]:
         return {key.hex() for key, _ in self._rows("deleted")}
 
+    def is_deleted(self, run: Id) -> bool:
+        return self._read(lambda txn: txn.get("deleted", bytes.fromhex(run)) is not None, False)
+
     def facts(self, prefix: str) -> dict[str, str]:
         """Return the facts whose keys start with a prefix, by the rest of their keys."""
         return {key.decode()[len(prefix) :]: value.decode() for key, value in self._rows("meta", prefix.encode())}
@@ -138,6 +141,22 @@ class Store(ObjectSource):
     def cache_entries(self, key: Id = "") -> list[tuple[Id, Source]]:
         rows = self._rows("cache", bytes.fromhex(key))
         return [(row[:32].hex(), Source(row[32:64].hex(), int.from_bytes(row[64:]))) for row, _ in rows]
+
+    def seen_before(self, start_up: Id, key: Id, time: int) -> Iterator[Source]:
+        """Yield the steps in which a process made a call before a time, the latest first."""
+        prefix = seen_key(start_up, key)
+
+        def latest(before: bytes, txn: Transaction) -> tuple[bytes, bytes] | None:
+            return next(takewhile(lambda row: row[0].startswith(prefix), txn.scan_backwards("memo", before)), None)
+
+        before = prefix + time.to_bytes(8)
+        while row := self._read(partial(latest, before), None):
+            before = row[0]
+            yield Source(row[1].hex(), int.from_bytes(before[-4:]))
+
+    def has_background(self, start_up: Id) -> bool:
+        """Return whether any call of a process is here for a replay to draw on."""
+        return self._read(lambda txn: any(txn.scan("memo", seen_key(start_up, ""))), False)
 
     def remembered(self, key: str) -> Id | None:
         run = self._read(lambda txn: txn.get("memo", digest("key", key.encode())), None)

@@ -97,7 +97,7 @@ def _connect(original: Function) -> Function:
             if password:
                 session.credentials.hide(password)
             link.open_server = partial(Backend, lambda own_loop: connect(loop=own_loop))
-            if session.lane.is_recorded:
+            if session.lane.is_answered:
                 await adrive(link.connect(session, lambda: _awaiting(perform())), lambda work: work)
         connection = connections[0] if connections else _stand_in(link, addr, loop, params, **options)
         connection._protocol._tine_state = _State(link, connection._protocol._tine_tap)

@@ -110,7 +110,7 @@ def _connecting(session: Session, cls: Any, conninfo: str, options: dict[str, An
         return Connected(connections[0].pgconn)
 
     link = Link(Address.of(parameters), psycopg.OperationalError, open_server, " ".join(passwords))
-    if session.lane.is_recorded and (yield from link.connect(session, perform)):
+    if session.lane.is_answered and (yield from link.connect(session, perform)):
         _states[connections[0].pgconn] = _State(link)
         return connections[0]
     with lanes.suppress_capture():

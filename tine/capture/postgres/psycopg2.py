@@ -157,7 +157,7 @@ def _connect(original: Function) -> Function:
             return _Connected(connection)
 
         link = Link(Address.of(parameters), _driver().OperationalError, open_server, " ".join(passwords))
-        if not (session.lane.is_recorded and drive(link.connect(session, partial(_done, perform)))):
+        if not (session.lane.is_answered and drive(link.connect(session, partial(_done, perform)))):
             values.leave_unconnected(connection)
         _states[connection] = _State(link)
         if link.facts.get("client_encoding", "UTF8") != "UTF8":

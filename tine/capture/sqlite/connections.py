@@ -79,7 +79,7 @@ def _connect(original: Function) -> Function:
                 if session.lane.is_recorded:
                     with session.locked():
                         session.part(FileTracker).before_connecting(path)
-                access = session.files.for_database(path, is_recorded=session.lane.is_recorded)
+                access = session.files.for_database(path, is_recorded=session.lane.is_answered)
                 is_served = access.is_available and (access.is_dry or session.files.redoes_transactions())
             changes: dict[str, Any] = {"factory": _file_type(factory)}
             if access.changes_threads:

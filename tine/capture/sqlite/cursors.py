@@ -11,7 +11,7 @@ from tine.capture.sqlite import housekeeping
 from tine.capture.sqlite.rows import Rows
 from tine.capture.sqlite.statements import is_effect
 from tine.engine import lanes
-from tine.engine.session import current, current_recorded
+from tine.engine.session import current, current_answered
 
 _NO_ROWS: dict[str, Any] = {"columns": [], "rows": [], "counts": [0, None]}
 _before_statement: ContextVar[Callable[[], None] | None] = ContextVar("tine.sqlite.batch", default=None)
@@ -125,7 +125,7 @@ def cursor_type(base: Any) -> type:
                 execute_given()
             self._drop_rows()
             self._counts = None
-            connection, session = self.connection, current_recorded()
+            connection, session = self.connection, current_answered()
             statements, execute = connection._tine, partial(getattr(super(), method), sql, *parameters)
             if session is None or not isinstance(sql, str):
                 return statements.run(connection, sql, parameters, execute) if session is None else execute()

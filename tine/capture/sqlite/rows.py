@@ -29,7 +29,7 @@ from tine.capture.sqlite.statements import Statements
 from tine.engine import lanes
 from tine.engine.exchange import Live
 from tine.engine.failures import exception_of, failure_of
-from tine.engine.session import Session, current_recorded
+from tine.engine.session import Session, current_answered
 from tine.objects.exchange import Failure
 
 _PAGE = 1000
@@ -84,7 +84,7 @@ class Rows:
         """Return this many rows, or with None all that are left."""
         while self._has_more and (count is None or len(self._ready) < count):
             wanted = count and count - len(self._ready)
-            session = current_recorded()
+            session = current_answered()
             if not self._hold_step() and session:
                 self._continue(session, connection)
             else:

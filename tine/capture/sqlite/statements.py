@@ -12,7 +12,7 @@ from tine.capture.function_call import FunctionCall
 from tine.engine import lanes
 from tine.engine.exchange import Live
 from tine.engine.lanes import Lane
-from tine.engine.session import WRAP_IT, Session, SetUp, current_recorded
+from tine.engine.session import WRAP_IT, Session, SetUp, current_answered
 from tine.objects.exchange import Request
 
 _NOISE = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'", re.DOTALL)
@@ -71,7 +71,7 @@ class Statements:
 
         A resume may call `again` later in place of `perform`, or for a script with one of its statements.
         """
-        session = current_recorded()
+        session = current_answered()
         if self.is_housekeeping:
             return perform()
         if not lanes.around_tool():

@@ -23,7 +23,7 @@ from tine.capture.wire.readiness import Readiness
 from tine.engine import lanes, values
 from tine.engine.exchange import Live, Served
 from tine.engine.failures import raise_if
-from tine.engine.session import WRAP_IT, Part, Session, current, current_recorded
+from tine.engine.session import WRAP_IT, Part, Session, current, current_answered
 from tine.engine.waiting import Waiting
 from tine.objects.exchange import Failure, Request, Response, header
 
@@ -38,7 +38,7 @@ listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # The sockets that this pro
 
 def session_for(address: Any) -> Session | None:
     """Return the session that is to record a connection to this address. Without one, the guard reports it."""
-    session = current_recorded()
+    session = current_answered()
     if session is None or session.has_first_rules or not isinstance(address, tuple | str):
         return None
     # The program's own server would wait in vain for a connection that is served.

@@ -18,7 +18,7 @@ from tine.capture.function_call import FunctionCall
 from tine.capture.wire.link import Connections, session_for
 from tine.capture.wire.socket_link import SocketLink, links, run_blocking
 from tine.engine import lanes
-from tine.engine.session import Session, current, current_recorded
+from tine.engine.session import Session, current, current_answered
 from tine.objects.exchange import Request
 
 # These move bytes, or tell about the server, in ways that are not recorded.
@@ -281,7 +281,7 @@ def _create_connection(original: Function) -> Function:
 
 def _getaddrinfo(original: Function) -> Function:
     def getaddrinfo(host: Any, port: Any, *arguments: Any, **options: Any) -> Any:
-        real, session = partial(original, host, port, *arguments, **options), current_recorded()
+        real, session = partial(original, host, port, *arguments, **options), current_answered()
         if session is None or session.has_first_rules or not (host and port):
             return real()
         name = os.fsdecode(host)

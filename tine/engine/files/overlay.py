@@ -19,6 +19,7 @@ from msgspec import to_builtins
 from tine import sandbox
 from tine.engine import lanes
 from tine.engine.engine import Engine
+from tine.engine.events import Drew
 from tine.engine.exchange import Live, Served
 from tine.engine.files import view
 from tine.engine.files.base import MAX_CONTENT_BYTES, TEMPORARY, Database, FileChange, FileSystem, content_of, lineage
@@ -112,6 +113,12 @@ class OverlayFiles(FileSystem):
                 self._restore(path, Before("file"), content)
                 self.carried.standing_in.add(path)
         self.restore_made(0)
+        if background := engine.background:
+            for name, id_ in background.files().items():
+                path = self.path(name)
+                if not os.path.lexists(self.for_reading(path)):
+                    self._restore(path, Before("file"), background.source.blob(id_))
+                    engine.recorder.append(Drew(f"{name}, which is missing here"))
 
     def _restore_folders_above(self, path: str) -> None:
         """The recording found them, or it would have kept one of them as absent."""
