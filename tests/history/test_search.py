@@ -31,3 +31,29 @@ def test_filters_agree_between_a_store_and_files(project, support):
 def test_bad_condition(project, support, where):
     with pytest.raises(tine.InputError):
         project.repo.log(where=where)
+
+
+def test_search_reads_what_was_said_in_any_script(project):
+    pieces = [
+        b'data: {"choices": [{"delta": {"content": "%b"}}]}\n\n' % text.encode() for text in ("Warr", "anty: ΣΟΦΌΣ")
+    ]
+    project.stage.before_answering.append(lambda handler, hit: handler.stream(pieces))
+    code = 'post("/v1/chat/completions", {"model": "m", "messages": [{"role": "user", "content": "Straße İzmir 退款 e\\u0301cran"}]})'
+    run, other = project.record(code, user="U-17", tags={"plan": "pro"}), project.record("ask('Hi')")
+    project.repo.pack([run, other], "both.tine")
+    said = ["warranty", "σοφός", "STRASSE", "izmir", "退款", "Écran", "u-17", "plan=pro"]
+    for text in [*said, "assistant", "choices", "content", '"', "a%", "a OR b*"]:
+        assert project.repo.log(text=text) == project.repo.log("both.tine", text=text) == [run] * (text in said), text
+
+
+def test_the_index_follows_the_store_and_may_be_lost(project):
+    index, first = project / ".tine/index.sqlite", project.record("ask('A kettle')")
+    assert not index.exists() and project.repo.log(text="kettle") == [first] and b"kettle" in index.read_bytes()
+    second = project.record("ask('Another kettle')")
+    assert project.repo.log(text="kettle") == [second, first]
+    index.write_bytes(b"damaged" * 1000)
+    assert project.repo.log(text="kettle") == project.repo.log(text="kettle") == [second, first]
+    project.repo.erase(second, 1)
+    assert b"another" not in project.stored().lower() and project.repo.log(text="kettle") == [first]
+    project.repo.remove(first), project.repo.gc()
+    assert b"kettle" not in project.stored()

@@ -122,6 +122,9 @@ def test_a_pooled_connection_may_be_older_than_the_request_or_not(project, serve
         from sqlalchemy.ext.asyncio import create_async_engine
         engine = {"create_async_engine" if is_async else "sa.create_engine"}("{driver}:///chat.db")
         sa.event.listen(getattr(engine, "sync_engine", engine), "connect", lambda link, _: link.cursor().execute("pragma foreign_keys = on"))
+        if "aio" not in engine.driver:
+            with engine.begin() as link:
+                link.execute(sa.text("create table seen(text)")), link.execute(sa.text("create index once on seen(text)"))
         @app.get("/chat")
         async def chat():
             async with engine.begin() as link:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from tine.api.audit.account import StepDescriber
 from tine.api.repo import Repo
 from tine.api.run import Run
-from tine.history.search import Query, candidates
+from tine.history.search import Query, search
 from tine.store.batch import timeline_key
 
 
 class Catalogue:
     """The runs of a store. If any of `named` is in a file, it lists only those runs and the ones that are added."""
 
-    def __init__(self, repo: Repo, named: Sequence[Run] = ()) -> None:
+    def __init__(self, repo: Repo, named: Sequence[Run] = (), *, only_named: bool = False) -> None:
         self.repo, self._store = repo, repo._store
-        self.is_of_files = any(run._objects.plain is not self._store for run in named)
+        self.is_of_files = only_named or any(run._objects.plain is not self._store for run in named)
         self._listed = {run.id: run for run in named} if self.is_of_files else {}
 
     def recover(self) -> None:
@@ -57,12 +57,12 @@ class Catalogue:
             keys = [key for key in keys if _matches(keyed[key], query)]
             return [keyed[key] for key in keys[:limit]], keys[limit - 1] if len(keys) > limit else None
         runs, last, deadline = list[Run](), b"", time.monotonic() + seconds
-        for key in candidates(self._store, query, bytes.fromhex(cursor)):
+        for key, matches in search(self._store, query, bytes.fromhex(cursor), deadline - seconds / 2):
             if len(runs) == limit or (last and time.monotonic() > deadline):
                 return runs, last.hex()
-            last, id_ = key, key[8:].hex()
-            if query.is_mentioned(self._store, id_):
-                runs.append(Run(self._store, self._store, id_))
+            last = key
+            if matches:
+                runs.append(Run(self._store, self._store, key[8:].hex()))
         return runs, None
 
 
@@ -77,4 +77,4 @@ def step_describer(run: Run) -> StepDescriber:
 
 
 def _matches(run: Run, query: Query) -> bool:
-    return query.admits_run(run._objects, run._record) and query.is_mentioned(run._objects, run.id)
+    return query.admits_run(run._objects, run.id, run._record)

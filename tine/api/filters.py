@@ -1,17 +1,22 @@
 """The filters of `Repo.log`: a CEL condition over a run, and a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 from tine.api.run import Run
 from tine.errors import InputError
+from tine.history.search import Query
 from tine.objects.model import usage_fields
 
 _VARIABLES: dict[str, Callable[[Run], Any]] = {
     "id": lambda run: run.id,
     "app": lambda run: run.app,
+    "session": lambda run: run.session,
+    "user": lambda run: run.user,
+    "tags": lambda run: run.tags,
+    "arguments": lambda run: run.arguments,
     "status": lambda run: run.status,
     "created": lambda run: run.created,
     "parent": lambda run: run.parent,
@@ -52,7 +57,13 @@ def condition(text: str) -> Callable[[Run], bool]:
         try:
             result = expression(given)
         except InputError as error:
-            lacks_field = isinstance(error, MissingFieldError) and given.keys() & {"labels", "outcome", "result"}
+            lacks_field = isinstance(error, MissingFieldError) and given.keys() & {
+                "labels",
+                "outcome",
+                "result",
+                "tags",
+                "arguments",
+            }
             figures = (value for name, value in given.get("usage", {}).items() if name in text)
             if lacks_field or None in [*given.values(), *figures]:
                 return False
@@ -62,6 +73,31 @@ def condition(text: str) -> Callable[[Run], bool]:
         return result
 
     return holds
+
+
+def query_of(
+    app: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    status: str | None = None,
+    outcome: str | None = None,
+    model: str | None = None,
+    text: str | None = None,
+    session: str | None = None,
+    user: str | None = None,
+    tags: Mapping[str, object] | None = None,
+) -> Query:
+    start, end, tagged = microseconds(since) or 0, microseconds(until), {k: str(v) for k, v in (tags or {}).items()}
+    session, user = (None if value is None else str(value) for value in (session, user))
+    return Query(app, start, end, status, outcome, model, text, session, user, tagged)
+
+
+def tags_of(pairs: Iterable[str]) -> dict[str, str]:
+    """Read tags that are written NAME=VALUE."""
+    split = [pair.partition("=") for pair in pairs]
+    if bad := [name for name, equals, _ in split if not (name and equals)]:
+        raise InputError(f"{bad[0]!r} is no tag", "write NAME=VALUE, such as plan=pro")
+    return {name: value for name, _, value in split}
 
 
 def microseconds(time: datetime | None) -> int | None:

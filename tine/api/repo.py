@@ -1,7 +1,7 @@
 """`Repo`: a handle on a store, through which runs are found, recorded, shared and removed."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -11,22 +11,24 @@ from typing import IO, TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from tine import settings
-from tine.api.filters import condition, microseconds
+from tine.api.filters import condition, microseconds, query_of
 from tine.api.interop import Import, Place, export, import_files
 from tine.api.resolve import locate, resolve, resolve_many
 from tine.api.run import Command, Keys, Run, key_ids, patterns, words
 from tine.errors import InputError, IntegrityError, RefusedError
-from tine.history.search import Query, candidates
+from tine.history.search import Query, search
 from tine.objects.ids import short
-from tine.objects.model import Harness
+from tine.objects.model import Harness, Identity
+from tine.objects.owners import owners_of
 from tine.signing.verify import Verification, verify_runs, verify_store
 from tine.store import outbox
 from tine.store.pack import write_pack
 from tine.store.retention import HELD, PROMOTED, Collection, collect
-from tine.store.store import Batch, RefMove, Store, locate_store
+from tine.store.store import Batch, RefMove, Store, locate_store, now
 
 if TYPE_CHECKING:
     from tine.api.audit.account import Audit
+    from tine.api.stats import Group
     from tine.history.erase import Erasure
     from tine.remotes.base import Progress, Remote, Survey, Transfer
     from tine.remotes.tokens import Token
@@ -79,17 +81,29 @@ class Repo:
         text: str | None = None,
         where: str | None = None,
         limit: int | None = None,
+        session: str | None = None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> list[Run]:
         """List the runs of the store, or of the named files and folders, newest first. `where` is a CEL condition."""
-        start, end = microseconds(since) or 0, microseconds(until)
-        query = Query(app=app, since=start, until=end, status=status, outcome=outcome, model=model, text=text)
+        query = query_of(app, since, until, status, outcome, model, text, session, user, tags)
         if names:
             named = sorted(set(self.runs(*names)), key=lambda run: (run.created, run.id), reverse=True)
-            runs: Iterable[Run] = (run for run in named if query.admits_run(run._objects, run._record))
+            runs: Iterable[Run] = (run for run in named if query.admits_run(run._objects, run.id, run._record))
         else:
-            runs = (Run(self._store, self._store, key[8:].hex()) for key in candidates(self._recovered(), query))
-        runs = (run for run in runs if query.is_mentioned(run._objects, run.id))
+            runs = (Run(self._store, self._store, key[8:].hex()) for key in self._matching(query))
         return list(islice(filter(condition(where), runs) if where else runs, limit))
+
+    def stats(self, *names: Name, by: str, where: str | None = None, **filters: Any) -> "list[Group]":
+        """Count the recordings that `log` would list, by app, user, session, model, tool, day or "tag:NAME"."""
+        from tine.api import stats
+
+        if names or where or "limit" in filters:
+            return stats.of_runs(self.log(*names, where=where, **filters), by)
+        return stats.of_store(self._store, list(self._matching(query_of(**filters))), by)
+
+    def _matching(self, query: Query) -> Iterator[bytes]:
+        return (key for key, matches in search(self._recovered(), query) if matches)
 
     def refs(self) -> dict[str, str]:
         """Return the id of the run that each name points to."""
@@ -112,6 +126,9 @@ class Repo:
         volatile: Sequence[str] = (),
         prompt: str | None = None,
         output: IO[Any] | None = None,
+        session: str | None = None,
+        user: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Run:
         """Run a program for real and record it. It prints to this process's streams, or to `output`, a real file."""
         from tine.engine.plan import Plan
@@ -122,7 +139,8 @@ class Repo:
         )
         plan = replace(plan, declared=None if proxy else settings.load().declared)
         harness = Harness(volatile=patterns(volatile), prompt=prompt) if proxy else None
-        run = record(self._recovered(), plan, words(command), name, app, output, harness)
+        identity = Identity(session, user, dict(tags or {})) if session or user or tags else None
+        run = record(self._recovered(), plan, words(command), name, app, output, harness, identity)
         return Run(self._store, self._store, run)
 
     # Files
@@ -233,15 +251,18 @@ class Repo:
         force: bool = False,
         token: str | None = None,
         progress: "Progress | None" = None,
+        session: str | None = None,
+        user: str | None = None,
     ) -> "Transfer":
-        """Get runs from a remote by name or id, or else all of them. They are not trusted, and HEAD stays."""
+        """Get runs from a remote by name, id, session or user, or else all. They are not trusted, and HEAD stays."""
         from tine.remotes.pull import pull
 
         names = patterns(names)
         if "HEAD" in names:
             raise InputError("a remote has no HEAD", "give a name or an id; `tine remote show REMOTE` lists the names")
         with self._connect(remote, token) as other:
-            return pull(self._recovered(), other, names, force, progress)
+            owners = owners_of(Identity(session, user))
+            return pull(self._recovered(), other, names, force, progress, owners)
 
     def survey(self, remote: Name, *, token: str | None = None) -> "Survey":
         """Return the `runs` and `refs` that a remote has."""
@@ -376,10 +397,26 @@ class Repo:
             raise InputError(f"{max_size} is no size", "give a number of bytes")
         return collect(self._recovered(), microseconds(before) or 0, max_size, dry_run)
 
-    def erase(self, run: Run | Name, step: int, *, reason: str | None = None, dry_run: bool = False) -> "Erasure":
-        """Remove a step's payload and all that repeats it, for good. Ids, roots and signatures stay valid."""
+    def erase(
+        self,
+        run: Run | Name | None = None,
+        step: int | None = None,
+        *,
+        reason: str | None = None,
+        dry_run: bool = False,
+        session: str | None = None,
+        user: str | None = None,
+    ) -> "Erasure":
+        """Remove for good a step's payload and all that repeats it, or else all runs of a session or a user."""
         from tine.history.erase import erase
+        from tine.history.forget import Forgetting
 
+        owners = owners_of(Identity(session, user))
+        if len(owners) == 1 and run is None and step is None:
+            forgetting = Forgetting(self._recovered(), owners[0], now(), lambda id_: self.get(id_)._drawn_steps())
+            return forgetting.carry_out(reason, dry_run=dry_run)
+        if owners or run is None or step is None:
+            raise InputError("it is not clear what to erase", "give a run and a step, or a session, or a user")
         [found] = self._find_stored(run)
         return erase(self._recovered(), found.id, step, reason, dry_run)
 

@@ -24,6 +24,7 @@ from tine.history.background import with_fetched_usage
 from tine.history.changes import Change
 from tine.history.diff import Comparison, StepDiff
 from tine.history.fork import Edits, fork
+from tine.history.said import title_of
 from tine.objects.codec import encode
 from tine.objects.ids import short
 from tine.objects.model import BACKGROUND, Identity, Manifest, Note, Source, Status, Usage, total_usage
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from tine.api.audit.account import Audit
     from tine.api.audit.actions import ActionsReplay, Escalation
     from tine.engine.session import Session
+    from tine.objects.model import Step as StepRecord
     from tine.runtime.program import Program
     from tine.runtime.replay import Attempt, Replayer
     from tine.signing.keys import PrivateKey
@@ -51,6 +53,7 @@ Command = Sequence[File]
 Keys = Iterable[File] | File
 
 _DISCARD = -3  # This is subprocess.DEVNULL, without the import.
+_PASSING = ("exact", "equivalent")
 _PATIENCE = 300  # A replay that only looks for background gets this many seconds.
 
 
@@ -154,6 +157,11 @@ class Run:
         return results.read_outcome(self._objects, self._record)
 
     @cached_property
+    def title(self) -> str:
+        """What the user said last before its first model call, or else its request or its arguments, or nothing."""
+        return title_of(self._objects, self._objects.run(self._record.base) if self._record.base else self._record)
+
+    @cached_property
     def arguments(self) -> Any:
         """What its entry was called with, by name, or its request. Any other run has None."""
         return decode_json(self._objects.text(self.manifest.arguments)) if self.manifest.arguments else None
@@ -228,15 +236,28 @@ class Run:
         ):
             return None
         from tine.engine.background import note_for
-        from tine.engine.plan import Plan
 
-        attempt = self._replayer(None, False).replay(Plan("replay", str(self.store_path), timeout=_PATIENCE), _DISCARD)
-        if attempt.verdict not in ("exact", "equivalent"):
+        attempt = self._replay_for_background()
+        is_whole = attempt.verdict in _PASSING
+        if not is_whole:
             why = attempt.divergence.reason if attempt.divergence else attempt.refusal and attempt.refusal.message
             warnings.warn(f"run {short(self.id)} does not replay here, so it may lack background: {why}", stacklevel=3)
-        if attempt.drawn or attempt.verdict in ("exact", "equivalent"):
-            is_whole = attempt.verdict in ("exact", "equivalent")
+        if attempt.drawn or is_whole:
             self._add_note(note_for(self.id, now(), attempt.drawn, start_up.links, is_whole=is_whole))
+
+    def _drawn_steps(self) -> "list[StepRecord] | None":
+        """Return what a replay draws from the background, or None if the run does not replay here."""
+        attempt = self._replay_for_background()
+        return [each.step for each in attempt.drawn if each.step] if attempt.verdict in _PASSING else None
+
+    def _replay_for_background(self) -> "Attempt":
+        from tine.engine.plan import Plan
+        from tine.runtime.replay import Attempt
+
+        try:
+            return self._replayer(None, False).replay(Plan("replay", str(self.store_path), timeout=_PATIENCE), _DISCARD)
+        except (InputError, RefusedError) as error:
+            return Attempt("refused", refusal=RefusedError(error.message, error.hint))
 
     # Other handles
 

@@ -18,8 +18,16 @@ _FORMS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json", "
 @options.keys
 @click.option("-o", "--output", metavar="FILE", help="Write it to a .html, .md, .json or .txt file.")
 @click.option("--format", "form", type=click.Choice(["text", "markdown", "json", "html"]), help="Default: by FILE.")
+@options.session
+@options.user
 def audit(
-    cli: CliContext, run: str, step: str | None, keys: tuple[str, ...], output: str | None, form: str | None
+    cli: CliContext,
+    run: str,
+    step: str | None,
+    keys: tuple[str, ...],
+    output: str | None,
+    form: str | None,
+    **owner: str | None,
 ) -> int:
     """Write an ordered account of what was recorded. Runs nothing.
 
@@ -37,16 +45,24 @@ def audit(
     form = form or _FORMS.get(Path(output or "").suffix.lower())
     if output and not form:
         raise InputError(f"{output} names no format", f"end it in {', '.join(_FORMS)}, or give --format")
-    found = cli.repo.audit(run, step, keys=keys)
+    is_of_many = any(value is not None for value in owner.values())
+    if is_of_many:
+        options.only_one(run, step=step)
+        accounts = [each.audit(keys=keys) for each in options.owned(cli, (), recordings=True, **owner)]
+    else:
+        accounts = [cli.repo.audit(run, step, keys=keys)]
+    found = accounts if is_of_many else accounts[0]
     if output and form:
         write_text(report.audit.rendered(found, form), Path(output))
         lines: Iterable[str] = [f"Wrote {output}"]
+    elif form:
+        lines = [report.audit.rendered(found, form).rstrip()]
     else:
-        lines = [report.audit.rendered(found, form).rstrip()] if form else report.audit.terminal(found)
-    if found.verification.ok:
+        lines = (line for account in accounts for line in report.audit.terminal(account))
+    if not (failed := [account.verification for account in accounts if not account.verification.ok]):
         cli.say(lambda: report.audit.document(found), lines)
         return 0
-    problem = next(iter(found.verification.problems), "no key that you gave has signed this run")
+    problem = next(iter(failed[0].problems), "no key that you gave has signed this run")
     error = IntegrityError(problem, "do not rely on this account")
     return cli.fail(error, report.audit.document(found), lines, aside=False)
 

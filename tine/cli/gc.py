@@ -1,5 +1,7 @@
 """`trust`, `hold`, `rm`, `gc` and `erase`, which decide what a store keeps."""
 
+from typing import Any
+
 import click
 
 import tine
@@ -8,7 +10,7 @@ from tine.cli.context import CliContext, command
 
 
 @command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUNS...")
+@options.chosen_runs
 def trust(cli: CliContext, runs: tuple[str, ...]) -> None:
     """Treat runs from elsewhere as your own.
 
@@ -18,11 +20,11 @@ def trust(cli: CliContext, runs: tuple[str, ...]) -> None:
     Example:
       tine trust incident
     """
-    _say_runs(cli, "Trusted", cli.repo.trust(runs))
+    _say_runs(cli, "Trusted", cli.repo.trust(_required(runs)))
 
 
 @command()
-@options.runs
+@options.chosen_runs
 @click.option("--release", is_flag=True, help="End the hold.")
 def hold(cli: CliContext, runs: tuple[str, ...], release: bool) -> None:
     """Keep runs from rm, gc and erase until they are released.
@@ -36,7 +38,7 @@ def hold(cli: CliContext, runs: tuple[str, ...], release: bool) -> None:
 
 
 @command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUNS...")
+@options.chosen_runs
 @click.option("--force", is_flag=True, help="Also a promoted run.")
 @click.option("--undo", is_flag=True, help="Put deleted runs back, by id. Their names stay gone.")
 def rm(cli: CliContext, runs: tuple[str, ...], force: bool, undo: bool) -> None:
@@ -46,7 +48,7 @@ def rm(cli: CliContext, runs: tuple[str, ...], force: bool, undo: bool) -> None:
     Example:
       tine rm 3fa94c && tine gc
     """
-    found = cli.repo.restore(runs) if undo else cli.repo.remove(runs, force=force)
+    found = cli.repo.restore(_required(runs)) if undo else cli.repo.remove(_required(runs), force=force)
     _say_runs(cli, "Restored" if undo else "Deleted", found)
 
 
@@ -73,21 +75,31 @@ def gc(cli: CliContext, older_than: str | None, max_size: str | None, dry_run: b
 
 
 @command()
-@click.argument("run")
-@click.option("--step", type=int, required=True, metavar="N", help="The first step that holds the payload.")
+@click.argument("run", required=False)
+@click.option("--step", type=int, metavar="N", help="The first step that holds the payload.")
+@options.session
+@options.user
 @click.option("--reason", metavar="TEXT", help="Kept in the erasure's note.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go, and what would remain.")
-def erase(cli: CliContext, run: str, step: int, reason: str | None, dry_run: bool) -> None:
-    """Remove a step's payload, and all that repeats it, for good.
+def erase(cli: CliContext, run: str | None, step: int | None, **given: Any) -> None:
+    """Remove a user, a session, or a step's payload and all that repeats it, for good.
 
-    Signatures still verify. The runs that lose a payload can no longer be replayed.
+    A run that loses only a payload still verifies, and can no longer be replayed.
 
     \b
-    Example:
+    Examples:
+      tine erase --user ann --dry-run
       tine erase incident --step 2 --reason "request 4711"
     """
-    result = cli.repo.erase(run, step, reason=reason, dry_run=dry_run)
-    cli.say(lambda: report.transfers.erasure_document(result), report.transfers.erasure(result))
+    result = cli.repo.erase(run, step, **given)
+    lines = report.transfers.erasure(result, of_whole_runs=run is None)
+    cli.say(lambda: report.transfers.erasure_document(result), lines)
+
+
+def _required(runs: tuple[str, ...]) -> tuple[str, ...]:
+    if not runs:
+        raise click.UsageError("Missing argument 'RUNS...'", click.get_current_context())
+    return runs
 
 
 def _say_runs(cli: CliContext, verb: str, runs: "list[tine.Run]") -> None:

@@ -1,6 +1,7 @@
-"""`log`, `show`, `diff`, `ui` and `reflog`, the commands that look at runs."""
+"""`log`, `stats`, `show`, `diff`, `ui` and `reflog`, the commands that look at runs."""
 
 import threading
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -13,15 +14,35 @@ _LISTED = 100
 _LIMIT_HELP = f"Only the newest K. Default: {_LISTED}; with --json, all."
 
 
+_FILTERS = (
+    click.option("--app", metavar="A", help="Only the runs of this application."),
+    options.session,
+    options.user,
+    click.option("--tag", "tags", multiple=True, metavar="K=V", help="Only runs with this tag."),
+    click.option("--since", metavar="T", help="Only newer runs: 30m, 12h, 7d or a date."),
+    click.option("--where", metavar="CEL", help='Only runs of which this holds, such as status == "failed".'),
+    click.option("--text", metavar="TEXT", help="Only runs in which this was said, in any case."),
+    click.argument("files", nargs=-1, metavar="[RUNS]..."),
+)
+
+
+def _filters(function: options.Decorated) -> options.Decorated:
+    """Add the flags that choose runs. The command gets them as the arguments of `Repo.log`."""
+
+    @wraps(function)
+    def with_filters(cli: CliContext, since: str | None, tags: tuple[str, ...], **given: Any) -> Any:
+        from tine.api.filters import tags_of
+
+        return function(cli, since=values.moment(since) if since else None, tags=tags_of(tags), **given)
+
+    return reduce(lambda decorated, flag: flag(decorated), reversed(_FILTERS), with_filters)
+
+
 @command()
-@click.option("--app", metavar="A", help="Only the runs of this application.")
-@click.option("--since", metavar="T", help="Only newer runs: 30m, 12h, 7d or a date.")
-@click.option("--where", metavar="CEL", help='Only runs of which this holds, such as status == "failed".')
-@click.option("--text", metavar="TEXT", help="Only runs that mention this, in a body, the output or the command.")
 @click.option("-n", "--limit", type=click.IntRange(1), metavar="K", help=_LIMIT_HELP)
 @click.option("--graph", is_flag=True, help="Draw forks under their parents.")
-@click.argument("files", nargs=-1, metavar="[RUNS]...")
-def log(cli: CliContext, since: str | None, graph: bool, files: tuple[str, ...], **filters: Any) -> None:
+@_filters
+def log(cli: CliContext, graph: bool, files: tuple[str, ...], **filters: Any) -> None:
     """List the runs in the store, or in .tine files, newest first.
 
     \b
@@ -32,7 +53,7 @@ def log(cli: CliContext, since: str | None, graph: bool, files: tuple[str, ...],
     """
     is_capped = not (filters["limit"] or cli.as_json or files)
     filters["limit"] = _LISTED + 1 if is_capped else filters["limit"]
-    found = cli.repo.log(*files, since=values.moment(since) if since else None, **filters)
+    found = cli.repo.log(*files, **filters)
     left_out = is_capped and len(found) > _LISTED
     found = found[:_LISTED] if left_out else found
     refs = {} if files else cli.repo.refs()
@@ -42,18 +63,39 @@ def log(cli: CliContext, since: str | None, graph: bool, files: tuple[str, ...],
 
 
 @command()
+@click.option("--by", required=True, metavar="FIELD", help="app, user, session, model, tool, day or tag:K.")
+@_filters
+def stats(cli: CliContext, by: str, files: tuple[str, ...], **filters: Any) -> None:
+    """Count the runs, errors, tokens and cost of recordings, in groups.
+
+    \b
+    Examples:
+      tine stats --by user --since 7d
+      tine stats --by tool --app support
+    """
+    groups = cli.repo.stats(*files, by=by, **filters)
+    cli.say(lambda: report.documents.stats(groups), report.runs.stats(groups, by))
+
+
+@command()
 @options.run
 @click.option("--step", type=int, metavar="N", help="One step in full.")
+@options.session
 @options.html
-def show(cli: CliContext, run: str, step: int | None, html: str | None) -> None:
-    """Show a run as a timeline, or one step in full.
+def show(cli: CliContext, run: str, step: int | None, session: str | None, html: str | None) -> None:
+    """Show a run as a timeline, one step in full, or a session as one conversation.
 
     \b
     Examples:
       tine show
       tine show run.tine --step 4
       tine show run.tine --html run.html
+      tine show --session chat-17
     """
+    if session is not None:
+        options.only_one(run, step=step, html=html)
+        turns = options.owned(cli, (), session=session, recordings=True)
+        return cli.say(lambda: report.documents.session(turns), report.runs.session(turns))
     found = cli.repo.get(run)
     options.write_page(html, found, step=step)
     if step is None:
@@ -83,7 +125,7 @@ def diff(cli: CliContext, a: str, b: str, html: str | None) -> int:
 
 
 @command()
-@options.runs
+@options.chosen_runs
 @click.option("--port", type=click.IntRange(0, 65535), metavar="P", help="0 takes a free one. Default: 7411 if free.")
 @click.option("--open/--no-open", "opens", default=True, help="Open it in your browser.")
 def ui(cli: CliContext, runs: tuple[str, ...], port: int | None, opens: bool) -> None:

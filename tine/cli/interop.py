@@ -44,7 +44,7 @@ def import_(cli: CliContext, files: tuple[str, ...], format_: str | None, name: 
 
 
 @command()
-@options.runs
+@options.chosen_runs
 @click.option("--format", "format_", metavar="F", help="otlp, atif, jsonl or csv.")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A file, - or the URL of an OTLP endpoint.")
 def export(cli: CliContext, runs: tuple[str, ...], format_: str | None, output: str) -> None:

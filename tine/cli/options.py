@@ -1,7 +1,7 @@
 """Flags that several commands share, and what they mean."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -33,6 +33,43 @@ prompt = click.option("--prompt", metavar="TEXT", help="What stands for {prompt}
 read_only = click.option(
     "--read-only", multiple=True, metavar="PATTERN", help="A POST that only reads, such as /search."
 )
+session = click.option("--session", metavar="S", help="The runs of this conversation.")
+user = click.option("--user", metavar="U", help="The runs of this user.")
+
+
+def chosen_runs(function: Decorated) -> Decorated:
+    """Add RUNS, and the flags that choose among them or else among the store's. The command gets `runs`."""
+
+    @runs
+    @session
+    @user
+    @wraps(function)
+    def with_runs(cli: CliContext, runs: tuple[str, ...], session: str | None, user: str | None, **given: Any) -> Any:
+        is_chosen = session is not None or user is not None
+        return function(cli, runs=owned(cli, runs, session=session, user=user) if is_chosen else runs, **given)
+
+    return with_runs
+
+
+def owned(cli: CliContext, names: Sequence[str], *, recordings: bool = False, **owner: Any) -> "list[tine.Run]":
+    """Return the runs of a session or a user, oldest first. With `recordings`, forks and reruns are left out."""
+    found = cli.repo.log(*names, **owner)[::-1]
+    if recordings:
+        resumed = {run.parent for run in found if run.resumed}
+        found = [
+            run for run in found if (run.resumed or not run.parent) and run.id not in resumed and run.app != "judge"
+        ]
+    if not found:
+        whose = " and ".join(f"the {kind} {name!r}" for kind, name in owner.items() if name is not None)
+        raise InputError(f"there is no run of {whose}", "`tine stats --by session` and `--by user` list them")
+    return found
+
+
+def only_one(run: str, **flags: object) -> None:
+    """Refuse RUN, or a flag that is about one run, beside a session or a user."""
+    if run != "HEAD" or any(value is not None for value in flags.values()):
+        others = " or ".join(["RUN", *(f"--{name}" for name in flags)])
+        raise InputError(f"--session and --user cannot be given with {others}", "name one run by its id")
 
 
 def edits(function: Decorated) -> Decorated:

@@ -9,7 +9,7 @@ from tine.errors import IntegrityError
 
 
 @command()
-@options.runs
+@options.chosen_runs
 @click.option("-o", "--output", required=True, metavar="FILE", help="The .tine file to write.")
 def pack(cli: CliContext, runs: tuple[str, ...], output: str) -> None:
     """Write runs, with all that they need, to one .tine file.

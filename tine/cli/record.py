@@ -13,6 +13,9 @@ from tine.errors import InputError, RefusedError
 @command(context_settings={"allow_interspersed_args": False})
 @options.name
 @click.option("--app", metavar="A", help="The application that the run belongs to.")
+@click.option("--session", metavar="S", help="The conversation that it is a part of.")
+@click.option("--user", metavar="U", help="The user whom it serves.")
+@click.option("--tag", multiple=True, metavar="K=V", help="Anything else to find and count it by.")
 @options.output
 @options.read_only
 @click.option("--secret", multiple=True, metavar="VARIABLE", help="A secret whose name does not say so.")
@@ -28,6 +31,9 @@ def record(
     cli: CliContext,
     name: str | None,
     app: str | None,
+    session: str | None,
+    user: str | None,
+    tag: tuple[str, ...],
     output: str | None,
     read_only: tuple[str, ...],
     secret: tuple[str, ...],
@@ -50,6 +56,8 @@ def record(
       tine record --name incident -o run.tine -- uv run agent.py
       tine record --proxy -- node agent.mjs
     """
+    from tine.api.filters import tags_of
+
     options.check_output(output)
     if volatile and not (proxy or harness):
         hint = "a Python program's clock is recorded; `replay` takes --volatile too"
@@ -63,6 +71,9 @@ def record(
         prompt=prompt and values.text_of(prompt),
         name=name,
         app=app or cli.settings.app,
+        session=session,
+        user=user,
+        tags=tags_of(tag),
         read_only=[*cli.settings.read_only, *read_only],
         secrets=[*cli.settings.secrets, *secret],
         redact=[*cli.settings.redact, *redact],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 
@@ -13,7 +14,7 @@ from tine.errors import InputError
 
 @command()
 @click.argument("remote")
-@options.runs
+@options.chosen_runs
 @click.option("--all", "everything", is_flag=True, help="Every run and name in the store.")
 @click.option("--force", is_flag=True, help="Move a name even if somebody else has moved it.")
 def push(cli: CliContext, remote: str, runs: tuple[str, ...], everything: bool, force: bool) -> None:
@@ -39,7 +40,9 @@ def push(cli: CliContext, remote: str, runs: tuple[str, ...], everything: bool, 
 @click.argument("names", nargs=-1, metavar="[REF]...")
 @click.option("--force", is_flag=True, help="Move a name even if it has moved here.")
 @click.option("-o", "--output", metavar="FILE", help="Also write the runs to this .tine file.")
-def pull(cli: CliContext, remote: str, names: tuple[str, ...], force: bool, output: str | None) -> None:
+@options.session
+@options.user
+def pull(cli: CliContext, remote: str, names: tuple[str, ...], output: str | None, **given: Any) -> None:
     """Get runs from a remote, by name or id, and verify them.
 
     With no REF it gets everything. Pulled runs earn no trust, and HEAD stays.
@@ -51,7 +54,7 @@ def pull(cli: CliContext, remote: str, names: tuple[str, ...], force: bool, outp
     """
     options.check_output(output or None)
     with _progress("Pulling") as progress:
-        moved = cli.repo.pull(remote, names, force=force, progress=progress)
+        moved = cli.repo.pull(remote, names, **given, progress=progress)
     if output:
         cli.repo.pack(moved.runs, output)
     cli.say(lambda: report.transfers.transfer_document(moved), report.transfers.transfer("Pulled", moved))

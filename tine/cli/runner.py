@@ -39,6 +39,8 @@ _LIVE = (
 _CHOOSING = (
     options.runs,
     click.option("--app", metavar="A", help="In place of RUNS: the recordings of this application."),
+    options.session,
+    options.user,
     click.option("--since", metavar="T", help="In place of RUNS: the recordings since 12h, 7d or a date."),
 )
 _SUMMARIES = (
@@ -48,6 +50,7 @@ _SUMMARIES = (
 _NAMES = (
     *("workers", "executor", "timeout", "dry_run", "csv", "html", "harness", "trust", "command"),
     *("scorer", "condition", "judge", "max_cost", "fresh", "stub", "runs", "app", "since", "junit", "markdown"),
+    *("session", "user"),
 )
 
 
@@ -60,11 +63,14 @@ class ExperimentRunner:
     @property
     def runs(self) -> list[Any]:
         named, app, since = (self._flags[name] for name in ("runs", "app", "since"))
-        if not (app or since):
+        owner = {name: self._flags[name] for name in ("session", "user")}
+        if not (app or since or any(owner.values())):
             if not named:
-                raise InputError("there is no run to try", "name a suite or runs, or choose with --app and --since")
+                raise InputError(
+                    "there is no run to try", "name a suite or runs, or choose with --app, --session, --user or --since"
+                )
             return list(named)
-        found = self._cli.repo.log(*named, app=app, since=values.moment(since) if since else None)
+        found = self._cli.repo.log(*named, app=app, since=values.moment(since) if since else None, **owner)
         real = (run for run in found if (run.resumed or not run.parent) and (app or run.app != "judge"))
         return [run for run in real if run.status in ("complete", "failed")]
 

@@ -16,17 +16,24 @@ from tine.errors import InputError
 @options.run
 @click.option("--to", required=True, metavar="DIR", help="The suite.")
 @click.option("--name", metavar="NAME", help="The file's name. Default: the run's id.")
-def promote(cli: CliContext, run: str, to: str, name: str | None) -> None:
+@options.session
+@options.user
+def promote(cli: CliContext, run: str, to: str, name: str | None, **owner: str | None) -> None:
     """Put a run in a suite: a folder of .tine files, fit for git.
 
     \b
     Example:
       tine promote --to golden --name broken-kettle
     """
-    found = cli.repo.get(run)
-    path = tine.promote(found, to, name=name)
-    line = f"Promoted {report.text.run_id(found.id)} to {report.text.one_line(path)}"
-    cli.say(lambda: {"run": found.id, "file": str(path)}, [line])
+    if any(value is not None for value in owner.values()):
+        options.only_one(run)
+        turns = enumerate(options.owned(cli, (), recordings=True, **owner), 1)
+        named = {found: name and f"{name}-{n}" for n, found in turns}
+    else:
+        named = {cli.repo.get(run): name}
+    files = [{"run": found.id, "file": str(tine.promote(found, to, name=each))} for found, each in named.items()]
+    lines = (f"Promoted {report.text.run_id(file['run'])} to {report.text.one_line(file['file'])}" for file in files)
+    cli.say(lambda: files[-1] | {"runs": files}, lines)
 
 
 @command()

@@ -28,8 +28,8 @@ _MADE_UP = (
     r"\b[0-9a-f]{16,}\b",
 )
 _IN_MEMORY = (
-    "this was request {} of its process, and the background does not hold what the earlier ones left in memory;"
-    " keep that in a database, or read it through a @tine.tool(read_only=True)"
+    "this was request {} of its process, and what the earlier ones left in memory cannot be recovered: keep it in a"
+    " database, or read it through a @tine.tool. A cached call is recovered while the run that made it is in the store"
 )
 _DENIED = re.compile("permission denied|read-?only", re.IGNORECASE)
 _IF_DENIED = (

@@ -23,7 +23,7 @@ from tine.engine.waiting import Waiting
 from tine.objects.exchange import Request
 from tine.objects.model import FIRST_RULES, Declared, Gap, Identity
 from tine.privacy.credentials import PLACEHOLDER
-from tine.privacy.pseudonyms import storable
+from tine.privacy.identities import storable
 
 __all__ = ["WRAP_IT", "Part", "Session", "SetUp", "current", "current_answered", "current_recorded"]
 
@@ -129,6 +129,11 @@ class Session:
     def setting_up(self) -> AbstractContextManager[None]:
         """Keep a block out of the run, if that is one request of many. Its calls are background."""
         return self._engine.setting_up()
+
+    @property
+    def is_background(self) -> bool:
+        """Whether the calling code is around a run, and not in it."""
+        return self._engine.is_background or not self.lane.is_recorded
 
     @property
     def is_warm(self) -> bool:

@@ -104,6 +104,7 @@ class Judge:
         if known := run.recall(key):
             return _verdict(known.outcome.result)
         recording: dict[str, Any] = {"app": "judge", "store": run.store_path, "moves_head": False}
+        recording["identity"] = run._record.identity  # It quotes the run, and must be erased with it.
         answer = Agent(self.model, _SYSTEM, base_url=self._base_url, api_key=self._api_key, **recording).run(prompt)
         verdict = _verdict(answer.text)
         if answer.run:

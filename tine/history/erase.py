@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import parse_qsl, unquote_plus
 
 from tine.errors import InputError, RefusedError
 from tine.history.contents import contents
+from tine.history.said import texts_in
 from tine.objects.codec import decode, encode
 from tine.objects.ids import Id, short
 from tine.objects.model import Note, RunRecord, Step
@@ -211,27 +211,6 @@ def _relatives(runs: dict[Id, RunRecord], start: set[Id]) -> set[Id]:
         pending += new
         found |= new
     return found & runs.keys()
-
-
-def texts_in(data: bytes | str) -> Iterator[str]:
-    """Yield the strings and numbers of a JSON document and of the documents inside it, or any other text whole."""
-    pending: list[Any] = [data.decode(errors="backslashreplace") if isinstance(data, bytes) else data]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str) and (document := _document(value)) is not None:
-            pending.append(document)
-        elif not isinstance(value, bool | None) and (text := str(value).strip()):
-            yield text
-
-
-def _document(text: str) -> Any:
-    is_json = text.lstrip().startswith(("{", "[", '"')) or text == "null"
-    try:
-        return json.loads(text, parse_float=str) if is_json else None
-    except (ValueError, RecursionError):
-        return None
 
 
 def answer_texts(source: ObjectSource, step: Step) -> list[str]:

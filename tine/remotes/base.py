@@ -40,6 +40,11 @@ class Remote(ABC):
     url: str
     width = 1  # how many requests are worth having in flight
 
+    @property
+    def key(self) -> str:
+        """The name of this remote among a store's facts."""
+        return digest("key", self.url.encode(errors="replace"))[:16].hex()
+
     @abstractmethod
     def survey(self, runs: Sequence[Id] | None, refs: Sequence[str] | None) -> Survey:
         """Return which of these runs and refs the remote has. None asks for all."""
@@ -63,6 +68,18 @@ class Remote(ABC):
     def move_ref(self, name: str, old: Id | None, new: Id) -> None:
         """Move a ref that is still at `old`. One that is at `new` is not a conflict, so a request can be repeated."""
 
+    @abstractmethod
+    def owned_by(self, owner: Id) -> list[Id]:
+        """Return the runs of a session or a user."""
+
+    @abstractmethod
+    def forget(self, owner: Id, until: int) -> None:
+        """Erase the runs of a session or a user, up to a time."""
+
+    def list_under(self, run: Id, created: int, owners: Sequence[Id]) -> None:
+        """Say whose a run is, before it is sent, to a kind of remote that cannot look into it."""
+        return
+
     def check_exists(self) -> None:
         """Raise if nothing is at the address, for a kind of remote that would otherwise read as empty."""
         return
@@ -84,7 +101,7 @@ class AgreedRefs:
     """Where each ref was when both sides last agreed on it. Only a side that has not moved since is overwritten."""
 
     def __init__(self, store: Store, remote: Remote) -> None:
-        self._prefix = f"seen/{digest('key', remote.url.encode(errors='replace'))[:16].hex()}/"
+        self._prefix = f"seen/{remote.key}/"
         self.refs = store.facts(self._prefix)
 
     def note(self, batch: Batch, refs: Iterable[tuple[str, Id]]) -> None:

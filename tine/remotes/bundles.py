@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tine.errors import InputError, IntegrityError
 from tine.history.erase import take_erasure
+from tine.history.forget import is_forgotten
 from tine.objects.ids import Id, ObjectType, short
 from tine.signing.verify import verify_runs
 from tine.store.pack import Pack, thin_pack
@@ -71,7 +72,12 @@ class RunBundle(ObjectSource):
 
 
 def accept(store: Store, source: ObjectSource, run: Id) -> None:
-    """Verify a run, and add it as untrusted. If it brings an erasure, a purge becomes due."""
+    """Verify a run, and add it as untrusted. If it brings an erasure, a purge becomes due.
+
+    A run whose session or user has been erased here is dropped.
+    """
+    if is_forgotten(store, source.run(run)):
+        return
     if problems := verify_runs(source, [run]).problems:
         raise IntegrityError(f"what arrived is damaged: {problems[0]}", _PUSH_AGAIN)
     store.copy_from(source, [run], lambda batch: None)

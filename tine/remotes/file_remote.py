@@ -4,6 +4,7 @@ tine-remote                          the format version
 runs/RUN/CHECKSUM.pack or .thin      the run, whole or built on its parent
 runs/RUN/NOTE.note or .erasure
 runs/RUN/OTHER.kin                   empty: OTHER is its parent or its child
+owners/HASH/RUN.TIME                 empty: the run of this time belongs to that session or user
 refs/HASH/NUMBER/ref                 each value that a name has had; whoever creates the next number has moved it
 refs/HASH/NUMBER/RUN                 empty: that value again, so that a listing tells it
 """
@@ -34,7 +35,9 @@ from tine.store.text_files import replace_file
 FORMAT = 1
 MARKER = "tine-remote"
 # Anything else, such as a half-written file or a sync tool's conflicted copy, is passed over.
-_KEY = re.compile(r"\w+/([0-9a-f]{64})/([0-9a-f]{64}\.(?:pack|thin|note|erasure|kin)|\d{10}/(?:ref|[0-9a-f]{64}))")
+_KEY = re.compile(
+    r"\w+/([0-9a-f]{64})/([0-9a-f]{64}\.(?:pack|thin|note|erasure|kin|\d{1,20})|\d{10}/(?:ref|[0-9a-f]{64}))"
+)
 _PAGE = 1000
 
 
@@ -115,6 +118,30 @@ class FileRemote(Remote):
                 raise conflict(name, new, there)
             if self.create(f"refs/{key}/{number + 1:010}/ref", encode(_Ref(name, new))):
                 return self.put(f"refs/{key}/{number + 1:010}/{new}", b"")
+
+    def list_under(self, run: Id, created: int, owners: Sequence[Id]) -> None:
+        self._mark()
+        for owner in owners:
+            self.put(f"owners/{owner}/{run}.{created}", b"")
+
+    def owned_by(self, owner: Id) -> list[Id]:
+        listed = [name[:64] for name in self._folders("owners", [owner]).get(owner, [])]
+        return sorted(self.survey(listed, []).runs) if listed else []
+
+    def forget(self, owner: Id, until: int) -> None:
+        """The list of the owner's runs goes last, so that after a kill this can be done again."""
+        listed = [name for name in self._folders("owners", [owner]).get(owner, []) if int(name[65:]) <= until]
+        if not (runs := {name[:64] for name in listed}):
+            return
+        for key, files in self._folders("refs", None).items():
+            if (ref := self._latest(key, files, None)[1]) and ref.run in runs:
+                for file in files:
+                    self.delete(f"refs/{key}/{file}")
+        for run, files in self._folders("runs", sorted(runs)).items():
+            for file in files:
+                self.delete(f"runs/{run}/{file}")
+        for name in listed:
+            self.delete(f"owners/{owner}/{name}")
 
     def check_exists(self) -> None:
         if not self._has_marker():
@@ -264,7 +291,7 @@ class Folder(FileRemote):
             (self._path / key).unlink(missing_ok=True)
 
     def check_is_free(self) -> None:
-        expected = {MARKER, "runs", "refs", "lost+found", "desktop.ini"}
+        expected = {MARKER, "runs", "refs", "owners", "lost+found", "desktop.ini"}
         others = {path.name for path in self._path.glob("[!.]*")} - expected
         if others or (self._path / ".tine").exists():
             hint = "name a new or empty folder; to share a store, run `tine serve` there"

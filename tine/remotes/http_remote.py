@@ -71,6 +71,12 @@ class HttpRemote(Remote):
     def move_ref(self, name: str, old: Id | None, new: Id) -> None:
         self._request("POST", "refs", encode({"name": name, "old": old, "new": new}))
 
+    def owned_by(self, owner: Id) -> list[Id]:
+        return self._decoded(self._request("GET", f"owners/{owner}"), list[Id])
+
+    def forget(self, owner: Id, until: int) -> None:
+        self._request("POST", f"owners/{owner}/erase", encode({"until": until}))
+
     def _decoded(self, body: bytes, type_: type[T]) -> T:
         try:
             return msgspec.json.decode(body, type=type_)

@@ -3,18 +3,31 @@
 import re
 from collections.abc import Sequence
 
-from tine.errors import IntegrityError
+from tine.errors import InputError, IntegrityError
 from tine.objects.ids import Id, only_match, short
+from tine.objects.model import BACKGROUND
 from tine.remotes.base import AgreedRefs, Progress, Remote, Transfer, conflict
 from tine.remotes.bundles import RunBundle, accept, open_pack
 from tine.store.batch import is_ref
+from tine.store.notes import notes_of
 from tine.store.retention import HELD, purge_if_due
 from tine.store.source import ObjectSource
 from tine.store.store import Batch, Store
 
 
-def pull(store: Store, remote: Remote, names: Sequence[str], force: bool, progress: Progress | None) -> Transfer:
+def pull(
+    store: Store,
+    remote: Remote,
+    names: Sequence[str],
+    force: bool,
+    progress: Progress | None,
+    owners: Sequence[Id] = (),
+) -> Transfer:
     remote.check_exists()
+    if owners:
+        names = [*names, *sorted(set.intersection(*(set(remote.owned_by(owner)) for owner in owners)))]
+        if not names:
+            raise InputError(f"{remote.url} has no run of that session or user", "check how it is spelled")
     survey = remote.survey([], [*filter(is_ref, names)]) if names else remote.survey(None, None)
     refs = {name: run for name, run in survey.refs.items() if name in names or not (names or name.startswith(HELD))}
     if bad := [name for name in refs if not is_ref(name) or name == "HEAD"]:
@@ -29,6 +42,12 @@ def pull(store: Store, remote: Remote, names: Sequence[str], force: bool, progre
             raise conflict(name, here[name], run)
     fetcher = Fetcher(store, remote, progress, survey.runs)
     fetcher.fetch(runs)
+    runs, refs = [*filter(store.has_run, runs)], {name: run for name, run in refs.items() if store.has_run(run)}
+    warm = {
+        warm.start_up for run in runs if (warm := store.run(run).manifest.warm) and not notes_of(store, run, BACKGROUND)
+    }
+    if start_ups := sorted(run for run in warm if run and not store.has_run(run)):
+        fetcher.fetch([*remote.survey(start_ups, []).runs])
     moves = {name: run for name, run in refs.items() if here.get(name) != run and name not in ahead}
 
     def move(batch: Batch) -> None:
@@ -116,9 +135,10 @@ class Fetcher:
         if data is not None or packs:
             notes = {note: open_pack(run, pack) for note, pack in packs.items()}
             accept(store, RunBundle(source, run, notes), run)
-        if data is not None and store.erased(run):
+        is_kept = store.has_run(run)
+        if data is not None and (not is_kept or store.erased(run)):
             self._whole[run] = source
         self._done.add(run)
-        self.moved.new_runs += [run] if is_new else []
+        self.moved.new_runs += [run] if is_new and is_kept else []
         self.moved.new_notes += len(packs)
         self.moved.bytes += len(data or b"") + sum(map(len, packs.values()))

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from tine.errors import RefusedError
+from tine.history.forget import FORGOTTEN, KEPT
 from tine.objects.ids import Id, short
+from tine.objects.owners import owners_of
 from tine.remotes.base import AgreedRefs, Progress, Remote, Transfer, conflict
 from tine.remotes.bundles import note_pack, run_pack, travelling_notes
 from tine.store.source import ObjectSource
-from tine.store.store import Store
+from tine.store.store import Batch, Store
 
 
 def push(
@@ -19,6 +22,7 @@ def push(
     force: bool = False,
     progress: Progress | None = None,
 ) -> Transfer:
+    _pass_on_erasures(store, remote)
     sender = _Sender(store, remote, runs)
     survey = remote.survey(sender.first_questions, list(refs))
     seen = AgreedRefs(store, remote)
@@ -36,6 +40,19 @@ def push(
         if any(seen.refs.get(name) != run for name, run in agreed):
             store.write(lambda batch: seen.note(batch, agreed))
     return moved
+
+
+def _pass_on_erasures(store: Store, remote: Remote) -> None:
+    """Erase there the sessions and users that have been erased here since the last push."""
+    told = f"told/{remote.key}/"
+    known = store.facts(told)
+    news = {owner: until for owner, until in store.facts(FORGOTTEN).items() if known.get(owner) != until}
+    if news and (kept := {run: store for run in store.facts(KEPT) if store.has_run(run)}):
+        sender = _Sender(store, remote, kept)
+        sender.send(remote.survey(sender.first_questions, []).runs, None)
+    for owner, until in news.items():
+        remote.forget(owner, int(until))
+        store.write(partial(Batch.set_fact, key=told + owner, value=until))
 
 
 class _Sender:
@@ -98,6 +115,8 @@ class _Sender:
         if is_new:
             home = self._store if self._store.has_run(run) else source  # a file may lack the parent to build on
             pack = run_pack(home, run, lambda parent: home is self._store and self._can_build_on(parent))
+            if owners := owners_of(home.run(run).identity):
+                self._remote.list_under(run, home.run(run).created, owners)
             self._remote.send_run(run, self._parents.get(run), pack)
             self._there[run], size = {}, len(pack)
         notes = travelling_notes(source, run)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from tine.errors import InputError, RefusedError
+from tine.history.forget import Forgetting
 from tine.objects.ids import Id, short
+from tine.objects.owners import owners_of
 from tine.remotes.base import Remote, Survey, conflict
 from tine.remotes.bundles import RunBundle, accept, note_pack, open_pack, run_pack, travelling_notes
 from tine.store.retention import HELD, purge_if_due
@@ -51,6 +53,13 @@ class StoreRemote(Remote):
 
         check_ref(name)
         self._store.write(move)
+
+    def owned_by(self, owner: Id) -> list[Id]:
+        owned = (key[8:].hex() for key, summary in self._store.timeline() if owner in owners_of(summary.identity))
+        return sorted(set(owned) - self._store.deleted())
+
+    def forget(self, owner: Id, until: int) -> None:
+        Forgetting(self._store, owner, until).carry_out()
 
     def _accept(self, source: ObjectSource, run: Id) -> None:
         accept(self._store, source, run)

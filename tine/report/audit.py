@@ -36,15 +36,18 @@ class Section:
     entries: Sequence[tuple[AuditEntry, Sequence[Fact]]] = ()
 
 
-def document(audit: Audit) -> dict[str, Any]:
+def document(audit: Audit | list[Audit]) -> dict[str, Any]:
+    """A list holds the accounts of a session's runs, in order."""
+    if isinstance(audit, list):
+        return {"runs": [*map(document, audit)]}
     entries = [*map(asdict, audit.entries)]
     return vars(audit) | {"entries": entries, "verification": verification_document(audit.verification)}
 
 
-def html(audit: Audit) -> str:
-    tone, standing = _standing(audit)
-    layout = {"title": _title(audit), "sections": _sections(audit), "citation": _citation}
-    return page("audit.html", audit=audit, tone=tone, standing=standing, **layout)
+def html(*audits: Audit) -> str:
+    accounts = [(audit, _title(audit), *_standing(audit), _sections(audit)) for audit in audits]
+    title = _title(audits[0]) if len(audits) == 1 else f"Audit of {len(audits)} runs"
+    return page("audit.html", title=title, accounts=accounts, citation=_citation)
 
 
 def markdown(audit: Audit) -> str:
@@ -67,13 +70,14 @@ def terminal(audit: Audit) -> Iterator[str]:
             yield from _lines(rows)
 
 
-def rendered(audit: Audit, form: str) -> str:
+def rendered(audit: Audit | list[Audit], form: str) -> str:
     """Return the whole text of a file in one of the four forms."""
     if form == "json":
         return strict_json(document(audit), indent=2) + "\n"
+    audits = audit if isinstance(audit, list) else [audit]
     if form == "text":
-        return click.unstyle("\n".join(terminal(audit))) + "\n"
-    return html(audit) if form == "html" else markdown(audit)
+        return "\n".join(click.unstyle("\n".join(terminal(each))) + "\n" for each in audits)
+    return html(*audits) if form == "html" else "\n".join(map(markdown, audits))
 
 
 def _title(audit: Audit) -> str:

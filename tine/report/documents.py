@@ -1,6 +1,6 @@
 """What `--json` prints. These keys are part of the interface."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +8,17 @@ from msgspec.structs import asdict as fields_of
 
 from tine.api import Diff, Replay, Run, Step
 from tine.api.bodies import lossless
+from tine.api.browse import outcome_label
 from tine.api.results import Check
+from tine.api.step import total_cost
 from tine.history.changes import Change
 from tine.objects.model import usage_fields
 from tine.providers.base import beside_text
+from tine.providers.wire import decode_json
 from tine.store.store import RefMove
 
 if TYPE_CHECKING:
+    from tine.api.stats import Group
     from tine.engine.divergence import Divergence
 
 Json = dict[str, Any]
@@ -26,6 +30,11 @@ def entry(run: Run) -> Json:
         "status": run.status,
         "created": run.created.isoformat(),
         "app": run.app,
+        "session": run.session,
+        "user": run.user,
+        "tags": run.tags,
+        "title": run.title,
+        "outcome": decode_json(outcome_label(run) or "null"),
         "command": list(run.manifest.command),
         "step_count": len(run),
         "parent": run.parent,
@@ -33,6 +42,15 @@ def entry(run: Run) -> Json:
         "rerun_of": run.rerun_of,
         "resumed": run.resumed,
     }
+
+
+def stats(groups: "Iterable[Group]") -> Json:
+    return {"groups": [vars(group) | {"usage": usage_fields(group.usage)} for group in groups]}
+
+
+def session(runs: Sequence[Run]) -> Json:
+    spent = [step for run in runs for step in run.steps if step.origin == "live"]
+    return {"session": runs[0].session, "runs": [*map(show, runs)], "cost": total_cost(spent)}
 
 
 def coverage(run: Run) -> Json:

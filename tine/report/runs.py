@@ -5,16 +5,21 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
 
 from tine.api import Run, Step
 from tine.api.bodies import failure_text, is_binary
+from tine.api.step import total_cost
 from tine.history.contents import Contents, plain_json
 from tine.providers.base import ToolCall, beside_text
 from tine.providers.prices import INSTALL_HINT, prices_installed
 from tine.report.text import bold, counted, dim, dollars, indented, labelled, one_line, run_id, tokens, value
 from tine.store.store import RefMove
+
+if TYPE_CHECKING:
+    from tine.api.stats import Group
 
 _MAX_LANES = 8
 _STATUS_COLOURS = {"complete": "green", "failed": "red", "interrupted": "red", "forked": "cyan"}
@@ -48,9 +53,10 @@ def log(runs: Sequence[Run], refs: Mapping[str, str], graph: bool) -> Iterator[s
         names[id_].append(name)
 
     def line(run: Run) -> str:
-        what = _lineage(run) if run.parent else one_line(_command(run), 60)
+        what = _lineage(run) if run.parent else one_line(run.title or _command(run), 60)
         labels = bold(f" ({', '.join(names[run.id])})", "cyan") if run.id in names else ""
-        app = f"[{one_line(run.app)}] " if run.app else ""
+        whose = " ".join(one_line(name, 24) for name in (run.app, run.user, run.session) if name)
+        app = f"[{whose}] " if whose else ""
         when = dim(f"{run.created.astimezone():%Y-%m-%d %H:%M}")
         return f"{run_id(run.id)}{labels}  {when}  {status(run)}  {counted(len(run), 'step')}  {app}{what}"
 
@@ -109,6 +115,49 @@ def gaps(run: Run) -> Iterator[str]:
         yield labelled("gap", f"{one_line(gap.detail)}{where}: {one_line(gap.remedy)}")
 
 
+def stats(groups: "Sequence[Group]", by: str) -> Iterator[str]:
+    def cost(group: "Group") -> str:
+        is_partial = group.cost is None and group.known_cost
+        return f"over {dollars(group.known_cost)}" if is_partial else dollars(group.cost)
+
+    rows = [[by, "runs", "calls" if by in ("model", "tool") else "model calls", "errors", "tokens", "cost"]]
+    for group in groups:
+        counts = (f"{n:,}" for n in (group.runs, group.calls, group.errors))
+        rows.append(
+            ["(none)" if group.key is None else one_line(group.key, 48), *counts, tokens(group.usage), cost(group)]
+        )
+    rows = [row[:4] for row in rows] if by == "tool" else rows
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if groups else ():
+        yield "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+    if not groups:
+        yield "No recording matches."
+
+
+def session(runs: Sequence[Run]) -> Iterator[str]:
+    """Yield a conversation: in each turn what the user said, what was done, and what the agent answered."""
+    users = ", ".join(dict.fromkeys(one_line(run.user) for run in runs if run.user))
+    cost = dollars(total_cost(step for run in runs for step in run.steps if step.origin == "live"))
+    yield f"{bold('session')} {one_line(runs[0].session)}  {counted(len(runs), 'turn')}, cost {cost}  {users}".rstrip()
+    for run in runs:
+        yield f"\n{run_id(run.id)}  {dim(f'{run.created.astimezone():%Y-%m-%d %H:%M:%S}')}  {status(run)}"
+        calls = [step for step in run.steps if step.answer]
+        asked = [message.text for message in calls[0].messages() if message.role == "user"] if calls else []
+        yield from _said("user", asked[-1] if asked else run.title)
+        for step in run.steps:
+            if step.answer:
+                yield from _said("assistant", step.answer.text)
+                yield from (labelled("calls", _call(call, 100)) for call in step.answer.tool_calls)
+            elif step.effect or step.failed:
+                yield labelled("failed" if step.failed else "effect", one_line(step.name, 100))
+        yield from _said("exception", run.outcome.exception or "")
+
+
+def _said(who: str, text: str) -> Iterator[str]:
+    for n, line in enumerate(indented(text, 0) if text else ()):
+        yield labelled("" if n else who, line)
+
+
 def moved(verb: str, run: Run) -> Iterator[str]:
     yield f"{verb} {run_id(run.id)}: {counted(len(run), 'step')}"
     yield from (labelled("background", one_line(what)) for what in run.background)
@@ -118,7 +167,12 @@ def show(run: Run) -> Iterator[str]:
     yield f"{bold('run')} {click.style(run.id, fg='yellow')}"
     yield labelled("status", f"{status(run)}, {run.created.astimezone():%Y-%m-%d %H:%M:%S %Z}")
     yield labelled("command", one_line(_command(run), 200))
-    facts = {"app": run.app and one_line(run.app), "from": run.parent and _lineage(run), "root": run.root}
+    tags = " ".join(map("=".join, run.tags.items()))
+    named = {"title": run.title, "app": run.app, "session": run.session, "user": run.user, "tags": tags}
+    facts = {label: text and one_line(text) for label, text in named.items()} | {
+        "from": run.parent and _lineage(run),
+        "root": run.root,
+    }
     yield from (labelled(label, text) for label, text in facts.items() if text)
     advice = "" if prices_installed() or run.cost is not None else dim(f" ({INSTALL_HINT})")
     yield labelled("usage", f"{tokens(run.usage)}, cost {dollars(run.cost)}{advice}")

@@ -57,13 +57,20 @@ def erasure_document(result: "Erasure") -> Json:
     return {"runs": runs, "payloads": result.payloads, "remains": result.remains, "dry_run": result.dry_run}
 
 
-def erasure(result: "Erasure") -> Iterator[str]:
+def erasure(result: "Erasure", *, of_whole_runs: bool = False) -> Iterator[str]:
     verb = "Would erase" if result.dry_run else "Erased"
     yield f"{verb} {counted(result.payloads, 'payload')} in {counted(len(result.steps), 'run')}"
-    places = {run: f"steps {', '.join(map(str, steps))}" if steps else "" for run, steps in result.steps.items()}
+    places = {
+        run: f"steps {', '.join(map(str, steps))}" if steps and not of_whole_runs else ""
+        for run, steps in result.steps.items()
+    }
     yield from _some([f"  {run_id(run)}  {one_line(place, 100)}".rstrip() for run, place in places.items()])
     yield from _some([f"  {bold('remains', 'yellow')}    {one_line(place)}" for place in result.remains])
-    if result.payloads and not result.dry_run:
+    if of_whole_runs and not result.dry_run:
+        yield labelled(
+            "next", "the next push to each remote erases them there; delete .tine files and exports yourself"
+        )
+    elif result.payloads and not result.dry_run:
         yield labelled("next", "push these runs to erase them on each remote too, and pack any .tine file again")
 
 

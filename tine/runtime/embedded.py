@@ -23,7 +23,7 @@ from tine.engine.recorder import warn
 from tine.engine.session import Session
 from tine.errors import InputError, StoreError, TineError
 from tine.objects.ids import Id
-from tine.objects.model import CURRENT_RULES, Manifest, RunRecord
+from tine.objects.model import CURRENT_RULES, Identity, Manifest, RunRecord
 from tine.runtime import child
 from tine.store.journal import Journal, JournalFile, MemoryJournal
 from tine.store.store import Batch, Store, locate_store, now
@@ -48,6 +48,7 @@ class Options:
     sign: str | os.PathLike[str] | None = None
     push: str | os.PathLike[str] | None = None
     moves_head: bool = True
+    identity: Identity | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.sample <= 1:
@@ -140,7 +141,7 @@ class Recording:
         manifest = Manifest(
             begins=begins, rules=CURRENT_RULES, read_only=list(options.read_only), secrets=list(options.secrets)
         )
-        header = RunRecord("interrupted", now(), manifest, app=options.app)
+        header = RunRecord("interrupted", now(), manifest, app=options.app, identity=options.identity)
         self._pusher = self._expected = None
         self._companions: list[Id] = []  # These were stored for its sake, and are pushed with it.
         if options.push:

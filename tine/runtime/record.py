@@ -11,8 +11,9 @@ from tine.engine.loose_keys import Volatile
 from tine.engine.plan import Plan
 from tine.objects.codec import escape_surrogates
 from tine.objects.ids import Id
-from tine.objects.model import CURRENT_RULES, Harness, Manifest, RunRecord
+from tine.objects.model import CURRENT_RULES, Harness, Identity, Manifest, RunRecord
 from tine.privacy.credentials import Credentials
+from tine.privacy.identities import storable
 from tine.runtime import launcher
 from tine.runtime.launcher import Launch, Stream, journalled, run_to_end, scratch_folder
 from tine.runtime.planting import check_command
@@ -27,6 +28,7 @@ def record(
     app: str | None,
     stdout: Stream,
     harness: Harness | None = None,
+    identity: Identity | None = None,
 ) -> Id:
     """Record a command, and return the id of the run. With `harness`, it is recorded through the proxy."""
     check_command(command, planted=harness is None)
@@ -42,7 +44,7 @@ def record(
         credentials.redactor = Redactor(plan.redact)
     scrubbed = [escape_surrogates(word) for word in credentials.command(command)]
     manifest = Manifest(scrubbed, rules=CURRENT_RULES, read_only=plan.read_only, secrets=plan.secrets)
-    header = RunRecord("interrupted", now(), manifest, app=app)
+    header = RunRecord("interrupted", now(), manifest, app=app, identity=identity and storable(identity, credentials))
     launch = Launch(command, Path.cwd(), os.environ, int(own_seed) if own_seed.isdigit() else seed, stdout=stdout)
     with scratch_folder() as scratch, journalled(store.journals, Begun(header, "record", name)) as journal:
         if harness:

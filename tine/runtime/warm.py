@@ -7,7 +7,7 @@ waits in memory, and is stored only with a run that is kept.
 import os
 import sys
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -78,7 +78,7 @@ class Observation:
         with lanes.suppress_capture():
             seen = RunBuilder(self._journal)
         self.identity = seen.identity
-        self.steps = [entry.step for entry in seen.entries if self._is_useful(entry.step)]
+        self.steps = [replace(entry.step, parents=()) for entry in seen.entries if self._is_useful(entry.step)]
         self.blobs = {id_: self.blobs[id_] for step in self.steps for _, id_ in step.blobs()}
         self._journal.close()
         del self.engine
@@ -233,13 +233,13 @@ class WarmProcess:
 
     def take_for(self, steps: list[Step], credentials: Credentials) -> Callable[[Batch], list[Id]]:
         """Return the work that stores the background of a run with these steps, and gives the ids of the new runs."""
-        start_up, sites = self.start_up_id(credentials), {step.site for step in steps}
+        start_up, places = self.start_up_id(credentials), Counter((step.site, step.name) for step in steps)
         with lanes.locked(self._lock):
             taken = [*self._set_ups]
             self._set_ups.clear()
-            # A line that ran for this request too had no cache before it. Its calls wait for a request that skips it.
+            # What this request has asked for itself came from no cache. Such calls wait for a request that skips them.
             for observation, created in [*self._waiting]:
-                if not sites.issuperset(step.site for step in observation.steps):
+                if not Counter((step.site, step.name) for step in observation.steps) <= places:
                     self._waiting.remove((observation, created))
                     taken.append((observation, created))
             for observation, _ in taken:

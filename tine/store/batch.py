@@ -9,7 +9,7 @@ import msgspec
 from tine.errors import InputError, IntegrityError, RefusedError
 from tine.objects.codec import Value, decode, encode
 from tine.objects.ids import Id, ObjectType, digest, object_id, short
-from tine.objects.model import BACKGROUND, SET_UP, Note, RunRecord, Step, may_be_remembered
+from tine.objects.model import BACKGROUND, SET_UP, Identity, Note, RunRecord, Step, may_be_remembered
 from tine.store.database import Transaction
 from tine.store.journal import now
 from tine.store.records import Records
@@ -29,6 +29,7 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     models: list[str]
     background: str = ""  # how it begins, if it is only the background of other runs
     start_up: str | None = None
+    identity: Identity | None = None
 
 
 class RefMove(Value, frozen=True):
@@ -60,7 +61,13 @@ def check_ref(name: str) -> None:
 def summarise(source: ObjectSource, run: RunRecord) -> Summary:
     steps = map(source.step, (source.run(run.base) if run.base else run).steps)
     models = {step.call.model for step in steps if step.call and step.call.model}
-    return Summary(run.app, run.status, run.outcome.label, sorted(models))
+    return _summary(run, sorted(models))
+
+
+def _summary(run: RunRecord, models: list[str]) -> Summary:
+    background = run.manifest.begins if run.manifest.begins in (SET_UP, BACKGROUND) else ""
+    start_up = run.manifest.warm.start_up if run.manifest.warm else None
+    return Summary(run.app, run.status, run.outcome.label, models, background, start_up, run.identity)
 
 
 def timeline_key(id_: Id, run: RunRecord) -> bytes:
@@ -177,7 +184,7 @@ class Batch(ObjectSource):
             raise InputError(f"run {short(run)} is not in the store", "gc may have just removed it")
 
     def _index_run(self, id_: Id, run: RunRecord) -> None:
-        summary = Summary(run.app, run.status, run.outcome.label, [])
+        summary = _summary(run, [])
         with suppress(IntegrityError):  # fsck names what is damaged
             if run.base:  # so that a fork costs the same, however long its parent is
                 inherited = self._txn.get("timeline", timeline_key(run.base, self.run(run.base)))
@@ -186,8 +193,6 @@ class Batch(ObjectSource):
                 summary = summarise(self, run)
             if not run.lineage:
                 self._index_background(id_, run)
-        summary.background = run.manifest.begins if run.manifest.begins in (SET_UP, BACKGROUND) else ""
-        summary.start_up = run.manifest.warm.start_up if run.manifest.warm else None
         self._txn.put("runs", bytes.fromhex(id_))
         self._txn.put("timeline", timeline_key(id_, run), encode(summary))
 

@@ -100,6 +100,9 @@ class Transaction:
         """Append rows that sort after all that the table has."""
         self._txn.cursor(self._tables[table]).putmulti(rows, append=True)
 
+    def count(self, table: str) -> int:
+        return int(self._txn.stat(self._tables[table])["entries"])
+
     def clear(self, table: str) -> None:
         self._txn.drop(self._tables[table], delete=False)
 

@@ -62,7 +62,7 @@ def collect(store: Store, before: int = 0, max_size: int | None = None, dry_run:
         sweep = Sweep(store)
         choice = _Selection(store, before, max_size, weigh=max_size is not None)
         removed = sweep.remove_runs(choice.chosen)
-        _give_back(store, sweep)
+        _give_back(store, sweep, removed)
     late = dict.fromkeys(set(choice.chosen) - set(removed), "in use")
     return Collection(removed, choice.spared | late, size, _size(store), dry_run=False)
 
@@ -71,6 +71,17 @@ def purge(store: Store) -> None:
     """Take the bytes of erased payloads out of the store's files. It removes no run."""
     with locked(store.path / "tine-format", fcntl.LOCK_EX):
         _give_back(store, Sweep(store))
+        store.drop_index()
+
+
+def remove_for_good(store: Store, runs: Sequence[Id]) -> list[Id]:
+    """Remove runs with their bytes, and with the results of experiments on them. Return those that are gone."""
+    with locked(store.path / "tine-format", fcntl.LOCK_EX):
+        sweep = Sweep(store)
+        removed = sweep.remove_runs(sorted(runs, key=lambda run: not store.run(run).base))
+        _forget_results(store, set(runs).__contains__)
+        _give_back(store, sweep, runs)
+    return removed
 
 
 def purge_if_due(store: Store) -> None:
@@ -79,18 +90,19 @@ def purge_if_due(store: Store) -> None:
         purge(store)
 
 
-def _give_back(store: Store, sweep: "Sweep") -> None:
+def _give_back(store: Store, sweep: "Sweep", removed: Sequence[Id] = ()) -> None:
     due = store.facts(UNPURGED)
-    _forget_results(store)
+    if due or removed:
+        store.drop_index()
+    _forget_results(store, cache(lambda run: store.has_run(run) and bool(store.erased(run))))
     sweep.remove_objects()
     compact(store._open(create=False))
     for note in due:
         store.write(partial(Batch.set_fact, key=UNPURGED + note, value=None))
 
 
-def _forget_results(store: Store) -> None:
+def _forget_results(store: Store, has_lost: Callable[[Id], bool]) -> None:
     """Experiments quote outcomes. Delete each result that names an erased run, and blank the monitor's quotes."""
-    has_lost = cache(lambda run: store.has_run(run) and bool(store.erased(run)))
 
     def names_one(text: str) -> bool:
         return any(map(has_lost, re.findall("[0-9a-f]{64}", text)))

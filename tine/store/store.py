@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 _MARKER = "tine-format"
-_OUR_FILES = ("data.mdb", "lock.mdb", "live", "outbox", SUCCESSOR, ".gitignore", _MARKER)
+_OUR_FILES = ("data.mdb", "lock.mdb", "live", "outbox", "index.sqlite", SUCCESSOR, ".gitignore", _MARKER)
 
 
 def locate_store(path: str | os.PathLike[str] | None) -> Path:
@@ -46,6 +47,7 @@ class Store(ObjectSource):
         self.path = path
         self.journals = path / "live"
         self.outbox = path / "outbox"
+        self.index = path / "index.sqlite"
         self._database: Database | None = None
         self._records = Records()
 
@@ -98,15 +100,36 @@ class Store(ObjectSource):
     def newest_runs(self) -> list[Id]:
         return [key[8:].hex() for key, _ in self.timeline()]
 
-    def timeline(self, before: bytes = b"") -> Iterator[tuple[bytes, Summary]]:
-        """Yield all runs, newest first, each under its time of creation and id. No transaction is held open."""
+    def run_count(self) -> int:
+        return self._read(lambda txn: txn.count("timeline"), 0)
+
+    def drop_index(self) -> None:
+        for path in self.path.glob(f"{self.index.name}*"):
+            path.unlink(missing_ok=True)
+
+    def summaries(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, Summary]]:
+        """Yield what the timeline holds under these keys."""
+
+        def page(at: int, txn: Transaction) -> list[tuple[bytes, bytes | None]]:
+            return [(key, txn.get("timeline", key)) for key in keys[at : at + 500]]
+
+        for at in range(0, len(keys), 500):
+            rows = self._open(create=False).read(partial(page, at))
+            yield from ((key, decode(value, Summary)) for key, value in rows if value)
+
+    def timeline(self, before: bytes = b"", holding: Sequence[bytes] = ()) -> Iterator[tuple[bytes, Summary]]:
+        """Yield all runs, newest first, each under its time of creation and id. No transaction is held open.
+
+        With `holding`, a run whose summary holds none of those bytes is passed over, which is quicker than reading it.
+        """
+        is_wanted = re.compile(b"|".join(map(re.escape, holding))).search
 
         def page(before: bytes, txn: Transaction) -> list[tuple[bytes, bytes]]:
             return list(islice(txn.scan_backwards("timeline", before), 500))
 
         none: list[tuple[bytes, bytes]] = []
         while rows := self._read(partial(page, before), none):
-            yield from ((key, decode(value, Summary)) for key, value in rows)
+            yield from ((key, decode(value, Summary)) for key, value in rows if is_wanted(value))
             before = rows[-1][0]
 
     def runs_created(self, time: int) -> list[Id]:

@@ -1,15 +1,14 @@
 """The JSON API over runs. It only reads, and executes no recorded command and no user's code."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, Response
+from fastapi import APIRouter, Body, Depends, Response
 from fastapi import Query as Parameter
 
 from tine.api import Run, diff
 from tine.api.browse import Catalogue
-from tine.api.filters import microseconds
-from tine.history.search import Query
+from tine.api.filters import query_of, tags_of
 from tine.objects.model import Status
 from tine.report import actions, audit, documents, verification
 from tine.web.responses import HttpError, JsonResponse
@@ -27,26 +26,40 @@ def find_run(catalogue: Catalogue, name: str) -> Run:
     return catalogue.get(ids[0])
 
 
+def _filters(
+    app: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    status: Status | None = None,
+    outcome: Annotated[str | None, Parameter(description="What `tine.outcome` was given.")] = None,
+    model: str | None = None,
+    text: Annotated[str | None, Parameter(description="In what was said, in any case.")] = None,
+    session: str | None = None,
+    user: str | None = None,
+    tag: Annotated[list[str] | None, Parameter(description="NAME=VALUE.")] = None,
+) -> dict[str, Any]:
+    chosen = {"app": app, "since": since, "until": until, "status": status, "outcome": outcome, "model": model}
+    return chosen | {"text": text, "session": session, "user": user, "tags": tags_of(tag or ())}
+
+
 def routes(catalogue: Catalogue) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["runs"])
 
     @router.get("/runs")
     def list_runs(
-        app: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        status: Status | None = None,
-        outcome: Annotated[str | None, Parameter(description="What `tine.outcome` was given.")] = None,
-        model: str | None = None,
-        text: Annotated[str | None, Parameter(description="In the command, a body or the output.")] = None,
+        filters: Annotated[dict[str, Any], Depends(_filters)],
         limit: Annotated[int, Parameter(ge=1, le=1000)] = 50,
         cursor: Annotated[str, Parameter(pattern="^([0-9a-f]{80})?$", description="`next` of the last page.")] = "",
     ) -> JsonResponse:
         """Lists and searches, newest first: `runs`, and `next`, which is null on the last page."""
-        query = Query(app, microseconds(since) or 0, microseconds(until), status, outcome, model, text)
         catalogue.recover()
-        runs, after = catalogue.search(query, cursor=cursor, limit=limit, seconds=_SEARCH_SECONDS)
+        runs, after = catalogue.search(query_of(**filters), cursor=cursor, limit=limit, seconds=_SEARCH_SECONDS)
         return JsonResponse({"runs": [*map(documents.entry, runs)], "next": after})
+
+    @router.get("/stats")
+    def stats(filters: Annotated[dict[str, Any], Depends(_filters)], by: str) -> JsonResponse:
+        """As `tine stats --json`."""
+        return JsonResponse(documents.stats(catalogue.repo.stats(by=by, **filters)))
 
     @router.get("/refs")
     def list_refs() -> JsonResponse:

@@ -68,6 +68,16 @@ def routes(remote: StoreRemote) -> APIRouter:
         """Verifies the note and stores it. An erasure is carried out."""
         await run_in_threadpool(remote.send_note, run, note, False, await request.body())
 
+    @router.get("/owners/{owner}")
+    def owned_by(owner: IdInPath) -> JsonResponse:
+        """The ids of the runs of a session or a user, which is given by its hash."""
+        return JsonResponse(remote.owned_by(owner))
+
+    @router.post("/owners/{owner}/erase", status_code=204)
+    def forget(owner: IdInPath, until: Annotated[int, Body(embed=True, ge=0, lt=2**57)]) -> None:
+        """Erases those runs, up to a time in microseconds, and takes none of them again."""
+        remote.forget(owner, until)
+
     @router.post("/refs", status_code=204)
     def move_ref(move: Move) -> None:
         """Compare and swap. A conflict is 409."""

@@ -71,7 +71,7 @@ def _connect(original: Function) -> Function:
         is_housekeeping = had_rows = False
         with lanes.suppress_capture():
             path = os.path.abspath(unquote(path) if given.get("uri") else path)
-            if session and session.lane.is_recorded and session.files.housekeeping.covers(path):
+            if session and session.lane.is_answered and session.files.housekeeping.covers(path):
                 session.part(FileTracker).changed_by_python.add(path)
                 place, had_rows = housekeeping.open_own_database(session, path)
                 is_housekeeping, database = True, database if place == path else place

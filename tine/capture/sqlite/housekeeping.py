@@ -49,7 +49,8 @@ def is_housekeeping(session: Session, statements: Statements, sql: str) -> bool:
     if statements.is_housekeeping:
         return True
     is_set_up = _MAKES_INDEX.fullmatch(sql) or _ASKS_FOR_INDEX.fullmatch(sql) or _SETS_UP_CONNECTION.fullmatch(sql)
-    if not is_set_up or session.has_first_rules or not frames.libraries_at_work():
+    # The background answers in any order and any number of times, so there these can be steps.
+    if not is_set_up or session.is_background or session.has_first_rules or not frames.libraries_at_work():
         return False
     if _SETS_UP_CONNECTION.fullmatch(sql):
         return session.files.housekeeping.listed(f"connecting to {session.files.name(statements.path)}", "set-up")
@@ -69,7 +70,8 @@ def run(
 
     question += [listed(each, adapt=True) for each in parameters]
     if statements.is_housekeeping and is_effect(sql):
-        housekeeping.did(values.Encoder(compared=True).dumps(question[1:]))
+        if not session.is_background:
+            housekeeping.did(values.Encoder(compared=True).dumps(question[1:]))
         return real()
     if statements.is_housekeeping:
         may_be_older = statements.began_empty_in() is not housekeeping

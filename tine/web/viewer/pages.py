@@ -14,7 +14,7 @@ from jinja2 import UndefinedError
 
 from tine.api import Diff, Run
 from tine.api.browse import Catalogue
-from tine.api.filters import microseconds
+from tine.api.filters import query_of
 from tine.errors import InputError
 from tine.experiments.monitor import HISTORY
 from tine.history.search import Query
@@ -167,5 +167,5 @@ def _query(given: dict[str, str]) -> Query:
     except (ValueError, KeyError, OverflowError):
         hint = f"`until` is a date such as 2026-12-01, and `within` is one of {', '.join(_WITHIN)}"
         raise InputError("that is no span of time", hint) from None
-    app, *others = map(given.get, ("app", "status", "outcome", "model", "text"))
-    return Query(app, microseconds(since) or 0, microseconds(until), *others)
+    app, status, outcome, model, text = map(given.get, ("app", "status", "outcome", "model", "text"))
+    return query_of(app, since, until, status, outcome, model, text)

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from tine.api import Repo
 from tine.api.browse import Catalogue
 from tine.api.repo import Name
+from tine.api.run import Run
 from tine.errors import TineError
 from tine.web.guard import SAFETY, is_local
 from tine.web.responses import HttpError
@@ -23,21 +24,23 @@ _OPEN_THE_URL = "open the URL that `tine ui` printed"
 
 def ui(
     repo: Repo,
-    *runs: Name,
+    *runs: Name | Run,
     port: int | None = None,
     max_cost: float | None = None,
     stubs: Mapping[str, Any] | None = None,
     read_only: Sequence[str] = (),
     ready: Callable[[str], None] = lambda url: None,
 ) -> None:
-    """Serve the viewer until SIGINT or SIGTERM. It shows the store, or only the runs of the named files.
+    """Serve the viewer until SIGINT or SIGTERM. It shows the store, or only the runs of files and handles.
 
     `ready` is called with the URL, which holds the token. `max_cost`, `stubs` and `read_only` apply to its reruns.
     """
-    named, token = repo.runs(*runs), secrets.token_urlsafe(32)
-    catalogue = Catalogue(repo, named)
+    named, token = repo._find(runs), secrets.token_urlsafe(32)
+    are_chosen = any(isinstance(run, Run) for run in runs)
+    catalogue = Catalogue(repo, named, only_named=are_chosen)
     catalogue.recover()
-    viewer = pages.Viewer(catalogue, ", ".join(map(str, runs)) if catalogue.is_of_files else str(repo.path), local=True)
+    place = ", ".join(map(str, runs)) if catalogue.is_of_files and not are_chosen else str(repo.path)
+    viewer = pages.Viewer(catalogue, place, local=True)
     app = FastAPI(openapi_url=None)
     app.include_router(pages.routes(viewer))
     app.include_router(forks.routes(viewer, {"max_cost": max_cost, "stubs": stubs, "read_only": read_only}))

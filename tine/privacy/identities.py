@@ -1,14 +1,9 @@
 """The session, user and tags of a run, as they are stored."""
 
 from tine.objects.codec import escape_surrogates
-from tine.objects.ids import digest
 from tine.objects.model import Identity
+from tine.objects.owners import pseudonym
 from tine.privacy.credentials import Credentials
-
-
-def pseudonym(value: str) -> str:
-    """Return what stands for a credential or for redacted data. Whoever knows the value can find its runs."""
-    return "hidden-" + digest("key", b"identity ", value.encode(errors="surrogatepass")).hex()[:32]
 
 
 def storable(identity: Identity, credentials: Credentials) -> Identity:

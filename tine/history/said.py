@@ -1,0 +1,104 @@
+"""What was said in a run, as plain text: without the syntax, the field names and the pieces that it travelled in."""
+
+import json
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote_plus
+
+from tine.history.contents import contents
+from tine.objects.codec import unescape_surrogates
+from tine.objects.ids import Id
+from tine.objects.model import Identity, RunRecord, Step
+from tine.providers.base import Message
+from tine.providers.wire import decode_json, mapping, string
+from tine.store.source import ObjectSource
+
+_TITLE_LENGTH = 200
+
+
+def folded(text: str) -> str:
+    """Return the form in which two texts are equal if they differ only in case or in how a letter is composed."""
+    text = text.encode(errors="replace").decode().replace("\0", " ")
+    if text.isascii():
+        return text.lower()
+    # Turkish has two letters i, whose capitals other languages pair otherwise.
+    text = unicodedata.normalize("NFKC", text).replace("\u0130", "i").replace("\u0131", "i")
+    return unicodedata.normalize("NFKC", text.casefold())
+
+
+def said_in(source: ObjectSource, id_: Id) -> Iterator[str]:
+    """Yield a run's texts. A message comes again with each request that repeats it."""
+    run = source.run(id_)
+    source, outcome, identity = source.readable(id_, run), run.outcome, run.identity or Identity()
+    tags = (f"{name}={value}" for name, value in identity.tags.items())
+    yield "\n".join([id_, identity.session or "", identity.user or "", *tags])
+    yield unescape_surrogates(" ".join([run.app or "", *run.manifest.command]))
+    yield from (source.text(blob) for blob in (outcome.stdout, outcome.exception))
+    yield from (_of_body(source.blob(blob)) for blob in (run.manifest.arguments, outcome.label, outcome.result))
+    for step in source.steps(run):
+        found = contents(source, step)
+        yield step.name
+        if found.answer:
+            yield from map(_of_message, found.messages)
+            yield _of_message(Message("assistant", found.answer.text, found.answer.tool_calls))
+            yield from (found.answer.reasoning, found.answer.error or "")
+        else:
+            yield from (unquote_plus(found.request.target.partition("?")[2]), _of_body(found.input))
+            yield _of_body(found.output)
+        yield found.response.failure.message if found.response.failure else ""
+
+
+def title_of(source: ObjectSource, run: RunRecord) -> str:
+    """Return what the user said last before the first model call, or else the request or the arguments."""
+    first = next((step for step in map(source.step, run.steps) if step.call), None)
+    title = _asked(source, first) if first else ""
+    if not title and run.manifest.arguments:
+        arguments = mapping(decode_json(source.text(run.manifest.arguments)))
+        is_request = run.manifest.begins.startswith("request")
+        title = f"{arguments.get('method')} {string(arguments.get('url'))}" if is_request else _of_value(arguments)
+    title = " ".join(title[: 4 * _TITLE_LENGTH].split())
+    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"
+
+
+def _asked(source: ObjectSource, step: Step) -> str:
+    return next((m.text for m in reversed(contents(source, step).messages) if m.role == "user" and m.text.strip()), "")
+
+
+def texts_in(data: bytes | str) -> Iterator[str]:
+    """Yield the strings and numbers of a JSON document and of the documents inside it, or any other text whole."""
+    return _texts_of(data.decode(errors="backslashreplace") if isinstance(data, bytes) else data)
+
+
+def _texts_of(top: Any) -> Iterator[str]:
+    pending = [top]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += reversed(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, str) and (document := _document(value)) is not None:
+            pending.append(document)
+        elif not isinstance(value, bool | None) and (text := str(value).strip()):
+            yield text
+
+
+def _document(text: str) -> Any:
+    is_json = text.lstrip().startswith(("{", "[", '"')) or text == "null"
+    try:
+        return json.loads(text, parse_float=str) if is_json else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _of_value(value: Any) -> str:
+    return "\n".join(_texts_of(value))
+
+
+def _of_body(body: bytes) -> str:
+    return "" if b"\0" in body[:8192] else "\n".join(texts_in(body))
+
+
+def _of_message(message: Message) -> str:
+    text = _of_value(message.text) if message.role == "tool" else message.text
+    calls = (f"{call.name}\n{_of_value(call.arguments)}" for call in message.tool_calls)
+    return "\n".join([text, *filter(None, [message.reasoning]), *calls])
