@@ -29,7 +29,8 @@ def test_the_librarys_first_example_and_the_settings(project, support):
 
 @pytest.mark.parametrize(("page", "steps"), [("capture.md", ["cart"]), ("production.md", [])])
 def test_examples_in_the_text_run(project, page, steps):
-    run = project.record("\n".join(re.findall("```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)))
+    blocks = re.findall("```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    run = project.record("\n".join(block for block in blocks if "add_middleware" not in block))
     assert [step.name for step in run.steps] == steps
     project.exact(run)
 

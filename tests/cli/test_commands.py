@@ -33,6 +33,7 @@ def test_show_draws_lanes(project, support):
 run ID
   status     complete, WHEN
   command    python agent.py
+  title      The kettle leaks.
   root       ID
   usage      3,000 in, 300 out, cost $0.0105
   coverage   complete
@@ -70,7 +71,7 @@ def test_the_five_commands_and_the_graph(project, support):
     assert (
         pinned(project.tine("log", "--graph").stdout)
         == """\
-ID  WHEN  complete  7 steps  python agent.py
+ID  WHEN  complete  7 steps  The kettle leaks.
 ├─ ID (cheaper)  WHEN  forked  3 steps  fork of ID at step 4 --model gpt-4o-mini
 │  └─ ID  WHEN  complete  7 steps  rerun of ID at step 4 --model gpt-4o-mini
 └─ ID (HEAD)  WHEN  forked  0 steps  fork of ID at step 1
@@ -148,6 +149,7 @@ def test_help_is_grouped_and_imports_only_click(project):
     assert {name for name in imported if not name.startswith("tine.cli")} <= {
         "tine",
         "tine.errors",
+        "tine.start_up",
         "tine.version",
         "gc",
         "locale",

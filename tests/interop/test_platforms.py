@@ -141,3 +141,16 @@ def test_inspects_scorer_has_a_lane_and_its_cache_is_free():
     events += [scorer, events[0] | {"span_id": "s", "cache": "read"}]
     run = only_run(log)
     assert (run.steps[-1].lane, run.usage.input_tokens) == ("main/judge", 250)
+
+
+def test_an_import_takes_its_session_user_and_tags_from_the_trace(project):
+    page = samples.langfuse()
+    page["trace"] = page.get("trace", {}) | {"sessionId": "s1", "userId": "ann", "tags": ["plan:pro", "beta"]}
+    root = {"id": "r", "run_type": "llm", "start_time": "2026-01-01T00:00:00", "inputs": {"prompt": "Hi"}}
+    root |= {"session_id": "a-project", "tags": ["plan:pro", "beta"]}
+    root["extra"] = {"metadata": {"thread_id": "s1", "user_id": "ann"}}
+    runs = [only_run(page), only_run([root])]
+    project.repo.export(runs[:1], "spans.json", format="otlp")
+    for run in [*runs, only_run((project / "spans.json").read_text())]:
+        assert (run.session, run.user, run.tags) == ("s1", "ann", {"plan": "pro", "beta": "true"})
+    assert only_run(lines([line | {"sessionId": "s2"} for line in samples.claude_code()])).session == "s2"

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -22,9 +22,22 @@ from tine.interop.forms import chat_response, json_bytes, microseconds
 from tine.objects.codec import encode, escape_surrogates
 from tine.objects.exchange import Failure, Request, Response, without
 from tine.objects.ids import Id, ObjectType, object_id
-from tine.objects.model import CURRENT_RULES, UNKNOWN_MODEL, Gap, Manifest, ModelCall, Outcome, RunRecord, Status, Step
+from tine.objects.model import (
+    CURRENT_RULES,
+    FIRST_RULES,
+    UNKNOWN_MODEL,
+    Gap,
+    Identity,
+    Manifest,
+    ModelCall,
+    Outcome,
+    RunRecord,
+    Status,
+    Step,
+)
 from tine.objects.prefix_cache import PrefixCache
 from tine.objects.root import merkle_root, outcome_leaf, step_leaf, tree_hash
+from tine.privacy.identities import storable
 from tine.privacy.rules import credentials_under
 from tine.privacy.secret_patterns import is_a_known_key
 from tine.providers.base import Answer, Message, ToolCall
@@ -57,7 +70,7 @@ class _Lane:
 
 
 class ImportBuilder:
-    """A run that is being imported. A plugin uses `add_model_call`, `add_tool_call` and `skip`, and nothing else.
+    """A run that is being imported. A plugin uses only `add_model_call`, `add_tool_call`, `identify` and `skip`.
 
     Steps are added in order. A time is a `datetime`, ISO 8601 text or a Unix time. Credentials are removed.
     """
@@ -68,6 +81,7 @@ class ImportBuilder:
         self.steps: list[Id] = []
         self.status: Status = "complete"
         self.app: str | None = None
+        self._identity = Identity()
         self.label: Any = None
         self.result: Any = None
         self.credentials = credentials_under(rules, os.environ)
@@ -97,6 +111,11 @@ class ImportBuilder:
         """Add a call of a tool, with its result as text or JSON data, or with its error. It counts as an effect."""
         place = Place(started=microseconds(started), ended=microseconds(ended))
         self.tool(call.name, call.arguments, result, place, call_id=call.id, head=failed(error))
+
+    def identify(self, session: object = None, user: object = None, tags: Mapping[str, object] | None = None) -> None:
+        """Say whose run it is, as far as the file tells. What was said first stands."""
+        named = [str(value) if isinstance(value, str | int) and value != "" else None for value in (session, user)]
+        self._identity = Identity(named[0], named[1], {k: str(v) for k, v in (tags or {}).items()}) | self._identity
 
     def skip(self, what: str, n: int = 1) -> None:
         """Count something in the file that is left out of the run. `what` is a noun phrase in the singular."""
@@ -176,7 +195,9 @@ class ImportBuilder:
         app = self._text(self.app)[:200] if self.app else None
         manifest = Manifest(imported=self.format, rules=self.credentials.rules)
         record = RunRecord(self.status, self._created, manifest, self.steps)
-        return replace(record, outcome=outcome, root=root, gaps=gaps, app=app)
+        is_known = self._identity != Identity() and self.credentials.rules != FIRST_RULES
+        identity = storable(self._identity, self.credentials) if is_known else None
+        return replace(record, outcome=outcome, root=root, gaps=gaps, app=app, identity=identity)
 
     def _add(self, call: Call, response: Response, body: bytes, place: Place) -> Id:
         if failure := response.failure:

@@ -230,3 +230,12 @@ def chat_response(answer: Answer) -> Json:
 
 def known(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None and value != {}}
+
+
+def tags_of(listed: Any) -> dict[str, str]:
+    """Read a list of labels as tags. "plan:pro" and "plan=pro" have a value, and a bare word is "true"."""
+    labels = structured(listed)
+    split = (
+        re.split("[:=]", label, maxsplit=1) for label in (labels if isinstance(labels, list) else ()) if string(label)
+    )
+    return {parts[0]: parts[-1] if len(parts) > 1 else "true" for parts in split}

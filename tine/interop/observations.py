@@ -45,6 +45,9 @@ class Observation:
     model: str | None = None
     settings: Json = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)  # as the service counted it
+    session: Any = None
+    user: Any = None
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 def start_time(given: Any) -> int:
@@ -66,6 +69,8 @@ def runs_of(observations: Iterable[Observation], new_run: NewRun) -> Iterator[Im
 def _run_of(trace: dict[str, Observation], run: ImportBuilder) -> ImportBuilder:
     steps = sorted((each for each in trace.values() if each.kind), key=lambda each: (each.started, each.ended, each.id))
     run.skip("observation that is no model call or tool", len(trace) - len(steps))
+    for each in sorted(trace.values(), key=lambda each: (each.parent in trace, each.started, each.id)):
+        run.identify(each.session, each.user, each.tags)
     answers = {step: _answer(step) for step in steps if step.kind == "model"}
     _count_once(trace, answers)
     latest: dict[str, Observation] = {}

@@ -1,5 +1,6 @@
 """The Agent Trajectory Interchange Format, versions 1.0 to 1.8."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ def _read(records: Iterator[Any], new_run: NewRun) -> Iterator[ImportBuilder]:
     for trajectory in flat(records):
         run = new_run()
         run.app = string(mapping(trajectory.get("agent")).get("name"))
+        if not re.fullmatch("[0-9a-f]{64}", session := string(trajectory.get("session_id"))):  # That is a run's id.
+            run.identify(session)
         _trajectory(run, trajectory, "main")
         yield run
 

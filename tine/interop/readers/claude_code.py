@@ -123,6 +123,7 @@ def _answers(chat: Chat) -> int:
 def _read(records: Iterator[Any], new_run: NewRun) -> Iterator[ImportBuilder]:
     session = _Session(new_run())
     for line in flat(records):
+        session.run.identify(line.get("sessionId", line.get("session_id")))
         session.add(line)
     session.finish()
     yield session.run

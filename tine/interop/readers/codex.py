@@ -76,6 +76,7 @@ class _Rollout:
         if kind == "session_meta" and is_copy:
             chat.run.skip("header of the parent's rollout")
         elif kind == "session_meta":
+            chat.run.identify(payload.get("id"))
             self._copy = self._copy or _Copy(payload, at)
             chat.remember(system_message(mapping(payload.get("base_instructions")).get("text")))
         elif kind == "turn_context":

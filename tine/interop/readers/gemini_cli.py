@@ -21,13 +21,13 @@ _COUNTS = {
 }
 
 
-def _sessions(records: Iterator[Any]) -> Iterator[list[Json]]:
-    """Yield each session's entries, with the last version of a message in the place of its first."""
+def _sessions(records: Iterator[Any]) -> Iterator[tuple[Any, list[Json]]]:
+    """Yield each session's id and entries, with the last version of a message in the place of its first."""
     entries: dict[object, Json] = {}
     session = None
     for line in flat(records):
         if session and line.get("sessionId", session) != session:
-            yield list(entries.values())
+            yield session, list(entries.values())
             entries = {}
         session = line.get("sessionId", session)
         holder = mapping(line.get("$set")) or line
@@ -39,7 +39,7 @@ def _sessions(records: Iterator[Any]) -> Iterator[list[Json]]:
         for entry in listed or ([] if "$set" in line or "sessionId" in line else [line]):
             key = string(entry.get("id")) or object()
             entries[key] = entries.get(key, {}) | {name: value for name, value in entry.items() if value is not None}
-    yield list(entries.values())
+    yield session, list(entries.values())
 
 
 def _said(role: str, content: Any) -> list[Message]:
@@ -131,7 +131,10 @@ def _run_of(entries: list[Json], chat: Chat) -> ImportBuilder:
 
 
 def _read(records: Iterator[Any], new_run: NewRun) -> Iterator[ImportBuilder]:
-    return (_run_of(entries, Chat(new_run())) for entries in _sessions(records))
+    for session, entries in _sessions(records):
+        run = new_run()
+        run.identify(session)
+        yield _run_of(entries, Chat(run))
 
 
 def _is_session(record: Json) -> bool:

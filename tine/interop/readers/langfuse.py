@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tine.interop.builder import ImportBuilder
-from tine.interop.forms import flat, microseconds, number, reconciled, structured
+from tine.interop.forms import flat, microseconds, number, reconciled, structured, tags_of
 from tine.interop.observations import TIERS, Observation, runs_of, start_time
 from tine.interop.readers import Importer, NewRun
 from tine.objects.model import Billing, Usage
@@ -17,12 +17,18 @@ _COUNTED_APART = ("cache", "ephemeral", "reasoning", "thoughts", "modality")
 
 def _rows(record: Json) -> Iterator[Json]:
     """Yield the observations in a record. Exports spell a field `traceId` or `trace_id`, and here it is `traceid`."""
-    row = {str(name).lower().replace("_", ""): value for name, value in record.items()}
+    row = _spelled(record)
     if row.keys() >= {"id", "traceid", "starttime"} and string(row.get("type")).upper() in (*_KINDS, *_OTHER_TYPES):
         yield row
     else:
+        trace = _spelled(mapping(record.get("trace"))) | row
+        whose = {name: trace[name] for name in ("sessionid", "userid", "tags") if trace.get(name)}
         for inner in flat(record.get(name) for name in ("trace", "traces", "data", "observations")):
-            yield from _rows(inner)
+            yield from (found | whose for found in _rows(inner))
+
+
+def _spelled(record: Json) -> Json:
+    return {str(name).lower().replace("_", ""): value for name, value in record.items()}
 
 
 def _value(given: Any) -> Any:
@@ -80,6 +86,9 @@ def _observation(row: Json) -> Observation:
         model=string(row.get("model") or row.get("providedmodelname")) or None,
         settings=settings | ({"tools": tools} if tools else {}),
         usage=_usage(row),
+        session=row.get("sessionid"),
+        user=row.get("userid"),
+        tags=tags_of(row.get("tags") or row.get("tracetags")),
     )
 
 

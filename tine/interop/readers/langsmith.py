@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tine.interop.builder import ImportBuilder
-from tine.interop.forms import flat, microseconds, number, structured
+from tine.interop.forms import flat, microseconds, number, structured, tags_of
 from tine.interop.observations import Observation, runs_of, start_time, usage_metadata
 from tine.interop.readers import Importer, NewRun
 from tine.providers.wire import Json, as_text, mapping, string
@@ -58,6 +58,10 @@ def _observation(row: Json, rows: dict[str, Json]) -> Observation:
         model=string(metadata.get("ls_model_name") or settings.get("model") or settings.get("model_name")) or None,
         settings=settings,
         usage=usage_metadata(counted),
+        # A run's own `session_id` is that of its project.
+        session=next(filter(None, map(metadata.get, ("session_id", "thread_id", "conversation_id"))), None),
+        user=metadata.get("user_id"),
+        tags={} if row.get("parent_run_id") else tags_of(row.get("tags")),
     )
 
 

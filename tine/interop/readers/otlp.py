@@ -26,6 +26,7 @@ from tine.interop.forms import (
     settings_of,
     structured,
     system_message,
+    tags_of,
 )
 from tine.interop.readers import Importer, NewRun
 from tine.objects.exchange import Response
@@ -60,6 +61,14 @@ _ADK = "gcp.vertex.agent."
 _MESSAGE_EVENT = re.compile(r"gen_ai\.\w+\.message")
 _MAX_ANCESTORS = 200
 _MAX_PARALLEL = 64
+
+_SESSION_NAMES = (
+    "gen_ai.conversation.id",
+    "session.id",
+    "langfuse.session.id",
+    "traceloop.association.properties.session_id",
+)
+_USER_NAMES = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
 
 
 class TraceSpan(Struct):
@@ -380,6 +389,8 @@ class Traces:
                 said = span.attributes.get("tine.step.effect")
                 effect = said if isinstance(said, bool) else None
                 run.tool(name, arguments, result, place, kind=node.kind, call_id=id_, effect=effect, head=head)
+        for node in sorted(nodes.values(), key=lambda node: (node.parent in nodes, node.order)):
+            _identify(run, self._span(node).attributes)
         if any(self._span(node).error is not None for node in nodes.values() if not node.parent):
             run.status = "failed"
         return run
@@ -437,6 +448,12 @@ def _are_twins(first: _Node, second: _Node) -> bool:
         return first.response == second.response
     counts = [(node.usage.input_tokens, node.usage.output_tokens) for node in (first, second)]
     return counts[0] == counts[1] and None not in counts[0]
+
+
+def _identify(run: ImportBuilder, attributes: Json) -> None:
+    session, user = (next(filter(None, map(attributes.get, names)), None) for names in (_SESSION_NAMES, _USER_NAMES))
+    tags = {name.removeprefix("tine.tag."): value for name, value in attributes.items() if name.startswith("tine.tag.")}
+    run.identify(session, user, tags_of(attributes.get("tag.tags") or attributes.get("langfuse.trace.tags")) | tags)
 
 
 def _service(span: TraceSpan) -> str | None:

@@ -25,7 +25,7 @@ def atif(runs: Runs) -> bytes:
     tools = list(trajectory.tools.values())
     document = {
         "schema_version": "ATIF-v1.7",
-        "session_id": id_,
+        "session_id": (run.identity and run.identity.session) or id_,
         "agent": known(name=run.app or "agent", version="unknown", tool_definitions=tools or None),
         "steps": [{"step_id": n} | step for n, step in enumerate(trajectory.steps, 1)],
         "final_metrics": totals | {"total_steps": len(trajectory.steps)},

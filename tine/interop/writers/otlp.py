@@ -55,7 +55,10 @@ def _spans(source: ObjectSource, id_: Id) -> Iterator[Json]:
         ids = {"traceId": id_[:32], "spanId": blob_id(f"{id_} {each.n}".encode())[:16], "parentSpanId": root}
         kind = _CLIENT if step.kind in ("model", "http") else _INTERNAL
         yield ids | _span(name, kind, began, began + step.duration * 1000, attributes, error and each.failure)
-    facts = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": app, "tine.run.id": id_}
+    facts: Json = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": app, "tine.run.id": id_}
+    if run.identity:
+        facts |= {"gen_ai.conversation.id": run.identity.session, "user.id": run.identity.user}
+        facts |= {f"tine.tag.{name}": value for name, value in run.identity.tags.items()}
     whole = _span(f"invoke_agent {app}", _INTERNAL, start, end, facts, "" if run.status == "failed" else None)
     yield {"traceId": id_[:32], "spanId": root} | whole
 
