@@ -298,7 +298,9 @@ class Run:
         name: str | None = None,
     ) -> "Run":
         """Return a fork that keeps steps 1 to `at` - 1, with each edit in force from step `at` on. Nothing runs."""
-        edits = Edits(result, tool_results or {}, model, system, prompt, fields or {})
+        return self._fork(at, Edits(result, tool_results or {}, model, system, prompt, fields or {}), name)
+
+    def _fork(self, at: int, edits: Edits, name: str | None = None) -> "Run":
         return self.related(fork(self._store, self._objects, self.id, at, edits, name, self._options.moves_head))
 
     def replay(

@@ -380,7 +380,7 @@ class Engine:
 
     def _draw(self, call: Call, *, is_set_up: bool = False) -> Served | None:
         """Serve a call from the background. A resume asks the world, once it has caught up."""
-        drawn = self.background and not self.is_live and self.background.draw(call, is_set_up=is_set_up)
+        drawn = self.background and (is_set_up or not self.is_live) and self.background.draw(call, is_set_up=is_set_up)
         if not drawn:
             return None
         self.recorder.append(drawn[0])

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, Unpack
 
+from tine.api import Run
 from tine.errors import InputError
 from tine.experiments import statistics
+from tine.experiments.conversations import by_session
 from tine.experiments.gate import Gate
 from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending, spent_on
 from tine.experiments.scoring import FAILING, Assertion, checked_classes
@@ -16,8 +18,8 @@ from tine.experiments.trials import ForkArguments, Result, Runs, Trial, cases, c
 Verdict = Literal["a", "b", "no difference shown", "not enough trials"]
 _MEASURES: dict[str, Callable[[Result], float | None]] = {
     "score": lambda result: result.score,
-    "cost": lambda result: spent_on(result.rerun).cost if result.rerun else None,
-    "seconds": lambda result: sum(step.seconds for step in live_calls(result.rerun)),
+    "cost": lambda result: sum(map(spent_on, _reruns(result)), Spending()).cost if result.rerun else None,
+    "seconds": lambda result: sum(step.seconds for rerun in _reruns(result) for step in live_calls(rerun)),
 }
 
 
@@ -82,7 +84,7 @@ def evaluate(
         raise InputError("--result needs the step that it replaces", "add --at N")
     forks = [(at, dict(edits or {}))] if at is not None or edits or trials > 1 or options.get("fresh") else []
     with Scheduler(**options) as scheduler:
-        suite = distinct(cases(runs, scheduler.repo))
+        suite = by_session(distinct(cases(runs, scheduler.repo)))
         results = scheduler.results([Trial(case, forks, k) for case in suite for k in range(trials)])
     by_run = [[r.score for r in group if r.score is not None] for group in _grouped(results, trials)]
     whole = [scores for scores in by_run if len(scores) == trials and set(scores) <= {0, 1}]
@@ -115,7 +117,7 @@ def ab(
         # The sides take turns, so that a slow minute at the provider costs them alike.
         planned = [
             Trial(case, [(at, edits)], offset + k)
-            for case in distinct(cases(runs, scheduler.repo))
+            for case in by_session(distinct(cases(runs, scheduler.repo)))
             for k in range(trials)
             for edits, offset in zip(sides, offsets, strict=True)
         ]
@@ -147,6 +149,10 @@ def ab(
         spent=scheduler.spent,
         judged_by=scheduler.judged_by,
     )
+
+
+def _reruns(result: Result) -> list[Run | None]:
+    return [turn.rerun for turn in result.turns or [result]]
 
 
 def _grouped(results: Sequence[Result], size: int) -> list[Sequence[Result]]:

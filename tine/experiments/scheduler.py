@@ -17,6 +17,7 @@ from tine.api.run import check_budget
 from tine.api.step import model_calls_of
 from tine.engine.translated import check_key
 from tine.errors import InputError, TineError
+from tine.experiments.conversations import converse, turn_trials
 from tine.experiments.scoring import Judge, ResultClass, Scorer, canonical, decision, default_outcome, effects, score
 from tine.experiments.trials import (
     Result,
@@ -217,13 +218,14 @@ class Scheduler:
 
     def stop_if_estimating(self, trials: Sequence[Trial]) -> None:
         if self.estimating:
-            costs = (Spending(trials=1, reused=1) if self._known(trial) else expected(trial) for trial in trials)
+            turns = (turn for trial in trials for turn in turn_trials(trial))
+            costs = (Spending(trials=1, reused=1) if self._known(turn) else expected(turn) for turn in turns)
             raise _Estimated(sum(costs, Spending()))
 
     def results(self, trials: Sequence[Trial]) -> list[Result]:
         self.stop_if_estimating(trials)
         if not self._cluster:  # A cluster's workers have their own keys.
-            _check_keys([trial for trial in trials if not self._known(trial)])
+            _check_keys([turn for trial in trials for turn in turn_trials(trial) if not self._known(turn)])
         return self.map(self._result, trials)
 
     def run_job(self, job: TrialJob, run: Run, *arguments: Any) -> TrialOutput:
@@ -259,6 +261,8 @@ class Scheduler:
                 self._progress(self._done, self._total)
 
     def _result(self, trial: Trial) -> Result:
+        if trial.case.turns:
+            return converse(trial, self._result)
         name, run = trial.case.name, trial.case.run
         if run is None:
             return Result(name, None, "error", trial.case.problem, trial.number)

@@ -16,6 +16,7 @@ from tine.api import Replay, Repo, RerunError, Run, Step
 from tine.errors import AgentError, InputError, RefusedError, TineError
 from tine.experiments.scoring import ResultClass, canonical, class_of_ending
 from tine.experiments.statistics import Interval, wilson
+from tine.history.fork import Edits
 from tine.objects.ids import short
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Case:
     run: Run | None
     problem: str = ""
     file: Path | None = None  # It is set only if the file holds no other run.
+    turns: Sequence["Case"] = ()  # A session has these, in order, and its `run` is the first.
 
 
 def cases(runs: Runs, repo: Repo) -> list[Case]:
@@ -132,6 +134,7 @@ class Result:
     divergence: "Divergence | None" = None
     reused: bool = False  # Whether an earlier experiment paid for it.
     exit_code: int = 0  # The exit code of the error that stopped it.
+    turns: Sequence["Result"] = ()  # A session has a result for each turn that was tried. Its own is their worst.
     _hint: str = field(default="", repr=False)  # The hint of that error, which also ends `reason`.
 
     @property
@@ -248,7 +251,8 @@ def forked(run: Run, forks: Sequence[Fork]) -> Iterator[Run]:
     chain = [run.detached()]
     try:
         for at, edits in forks:
-            chain.append(chain[-1].fork(first_model_step(run) if at is None else at, **edits))
+            n, last = first_model_step(run) if at is None else at, chain[-1]
+            chain.append(last._fork(n, Edits(**edits)) if "earlier_turns" in edits else last.fork(n, **edits))
         yield chain[-1]
     finally:
         if chain[1:]:

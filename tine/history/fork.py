@@ -13,6 +13,7 @@ from tine.objects.codec import encode, parse_exact
 from tine.objects.ids import Id, blob_id, short
 from tine.objects.model import DECLARED_KINDS, FIRST_RULES, UNKNOWN_MODEL, Edit, Lineage, RunRecord, Step
 from tine.providers import provider_of
+from tine.providers.earlier_turns import ChangedTurn
 from tine.providers.edits import answer_from, apply_edit, prompts
 from tine.store.source import ObjectSource
 from tine.store.store import Batch, Store, check_ref, now
@@ -26,6 +27,7 @@ class Edits:
     system: str | None = None
     prompt: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
+    earlier_turns: Sequence[ChangedTurn] = ()
 
 
 def fork(
@@ -104,6 +106,8 @@ class _Editor:
             yield self._edit("model", edits.model)
         if edits.system is not None:
             yield self._edit("system", edits.system)
+        if edits.earlier_turns:
+            yield self._edit("earlier-turns", edits.earlier_turns)
         if edits.prompt is not None:
             yield self._edit("prompt", edits.prompt, self._latest_prompt())
         for path, value in edits.fields.items():

@@ -117,7 +117,7 @@ class Step(Value, frozen=True):
 
 
 class Edit(Value, frozen=True):
-    op: Literal["result", "tool", "tool-result", "model", "system", "prompt", "set"]
+    op: Literal["result", "tool", "tool-result", "model", "system", "prompt", "set", "earlier-turns"]
     at: Number
     value: Id  # a blob of UTF-8 text
     name: str = ""  # the tool, the field's path, or the prompt that is replaced

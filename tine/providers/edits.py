@@ -9,6 +9,7 @@ from tine.errors import InputError
 from tine.objects.ids import blob_id, short
 from tine.objects.model import Edit
 from tine.providers.base import Answer, Provider, Rewrite, ToolCall, tool_call_of
+from tine.providers.earlier_turns import rewrite_turns
 from tine.providers.translation import moves, split_target
 from tine.providers.wire import Json, as_text, mapping, objects
 
@@ -29,6 +30,8 @@ def apply_edit(
     if edit.op == "set":
         _set_field(request, provider.field_path(re.findall(r"[^.\[\]]+", edit.name) or [""]), value, edit.name)
         return url
+    if edit.op == "earlier-turns":
+        return url if rewrite_turns(provider, request, value) else None
     if edit.op == "prompt":
         targets = [rewrite for name, rewrite in prompts(provider, request) if name == edit.name]
     elif edit.op == "tool-result":

@@ -31,6 +31,9 @@ def share(found: Interval | None, show: Callable[[float], str] = "{:.0%}".format
 
 
 def detail(result: Result) -> str:
+    if result.turns:
+        flips = ((n, turn) for n, turn in enumerate(result.turns, 1) if turn.class_ == "outcome-flip")
+        return "; ".join(filter(None, [result.reason, *(f"in turn {n}, {detail(turn)}" for n, turn in flips)]))
     step = f"step {result.first_difference}: " if result.first_difference else ""
     if result.class_ == "outcome-flip" and result.score is not None:
         return f"{step}{value(result.expected)} → {value(result.outcome)}"

@@ -37,10 +37,8 @@ class Invocation:
         if outer:
             detail = f"each call of {begins.partition(' ')[2] or 'the app'}, which is a run of its own"
             outer.gap("entry", detail, "replay those runs", needs_world=True)
-        is_warm = is_warm and options.switched_on and options.sample > 0
-        if is_warm:
-            warm.process().begin_request()
-        elif not options.switched_on:
+        is_warm = is_warm and options.switched_on and options.sample > 0 and warm.process().begin_request()
+        if not (options.switched_on and options.sample):
             warm.process().stop_watching()
         if is_chosen:
             self.recording = (warm.WarmRecording if is_warm else Recording).start(options, begins, launch())

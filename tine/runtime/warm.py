@@ -65,7 +65,7 @@ class Observation:
         self.steps: list[Step] = []
         self.links: dict[str, Id] = {}
         self.identity: Identity | None = None
-        self._size = 0
+        self._size, self._has_ended = 0, False
         plan = Plan("record", os.devnull, read_only=options.read_only, secrets=options.secrets)
         self.engine = Engine(
             replace(plan, declared=settings_in(os.getcwd()).declared), self._journal, None, self._write
@@ -75,6 +75,7 @@ class Observation:
     def end(self) -> RunBuilder:
         """Stop watching, and keep only the steps that a replay could draw on."""
         self.engine.close()
+        self.engine.recorder.broken = self._has_ended = True
         with lanes.suppress_capture():
             seen = RunBuilder(self._journal)
         self.identity = seen.identity
@@ -121,8 +122,9 @@ class Observation:
     # It stands in for the store's transaction.
 
     def _write(self, work: Callable[[Batch], None]) -> None:
-        work(cast(Batch, self))
-        self.engine.detached |= self._size > _MAX_BYTES
+        if not self._has_ended:  # A connection that was opened here may go on reporting to the engine.
+            work(cast(Batch, self))
+            self.engine.detached |= self._size > _MAX_BYTES
 
     def put(self, type_: ObjectType, data: bytes, id_: Id) -> None:
         self._size += len(data)
@@ -180,13 +182,16 @@ class WarmProcess:
             lanes.cover_process(None)
             lane.owner.covers_process = False
 
-    def begin_request(self) -> None:
+    def begin_request(self) -> bool:
+        """End the start-up, if this is the first. Return False if that could not be observed, as with bad settings."""
         with lanes.locked(self._lock):
             self.requests += 1
             if self._is_starting:
                 self._is_starting = False
                 self.stop_watching()
-                self._end_start_up(self._observer())
+                with suppress(TineError, OSError):
+                    self._end_start_up(self._observer())
+            return self._start_up is not None
 
     def prepare(self, engine: Engine, options: Options) -> None:
         """Give the engine of a request what the process has learned so far."""

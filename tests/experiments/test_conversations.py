@@ -1,0 +1,64 @@
+"""Eval and A/B take a session as one case."""
+
+import subprocess
+
+import pytest
+
+import tine
+from tine.providers import provider_of
+from tine.providers.earlier_turns import rewrite_turns
+
+CHAT = """
+    import tine
+    @tine.entry
+    def turn(session, history, text):
+        tine.identify(session=session)
+        messages = [*history, {"role": "user", "content": text}]
+        said = json.loads(post("/v1/chat/completions", {"model": "kind", "messages": messages}))["choices"][0]["message"]
+        return [*messages, {"role": "assistant", "content": said["content"]}]
+    if __name__ == "__main__":
+        for session in sys.argv[1:]:
+            history = []
+            for text in ("My kettle leaks", "It is order A1", "Thanks"):
+                history = turn(session, history, text)
+"""
+
+
+@pytest.fixture
+def chat(project):
+    project.write(CHAT)
+    subprocess.run(["python", "agent.py", "s1", "s2"], check=True)
+    project.stage.hits.clear()
+    return project.repo.log(session="s1")
+
+
+def test_each_turn_sees_the_new_answers_and_the_row_says_that_they_changed(project, chat):
+    [row] = tine.evaluate(chat, edits={"model": "other"}).results
+    answers = [turn.rerun.steps[0].answer.text for turn in row.turns]
+    said = [message["content"] for message in project.stage.hits[2].json["messages"]]
+    assert said == ["My kettle leaks", answers[0], "It is order A1", answers[1], "Thanks"] and "other" in answers[0]
+    assert row.name == "session s1" and "changed under the user's recorded message in turn 2, 3" in row.reason
+    project.exact(row.turns[2].rerun)
+    assert tine.evaluate(chat, edits={"model": "other"}).results[0].reused and project.stage.hits == []
+
+
+def test_unchanged_code_asks_nobody(project, chat):
+    [row] = tine.evaluate(chat).results
+    assert (row.class_, row.reason, row.score, project.stage.hits) == ("identical", "", 1, [])
+
+
+def test_a_session_counts_once_and_fails_with_any_turn(project, chat):
+    result = tine.ab(
+        project.repo.log(), a="kind", b="other", scorer=lambda run: "other" not in str(run.steps[0].messages())
+    )
+    assert (result.losses, result.a.score.n, result.spent.model_calls) == (2, 2, 12)
+
+
+def test_tool_calls_quotes_and_held_histories_are_replaced():
+    old, new = ([{"type": "function_call", "call_id": "a", "name": "pay", "arguments": str(n)}] for n in (5, 50))
+    turn = {"assistant": ["Five cents are paid.", "Fifty are paid."], "items": [old, new], "response_id": ["r1", "r2"]}
+    quote = {"role": "user", "content": "You said: Five cents are paid. Is that so?"}
+    request = {"input": [{"role": "user", "content": "Pay"}, *old, quote], "previous_response_id": "r1"}
+    assert rewrite_turns(provider_of("openai-responses"), request, [turn])
+    assert request["input"][1:] == [*new, {"role": "user", "content": "You said: Fifty are paid. Is that so?"}]
+    assert request["previous_response_id"] == "r2"
