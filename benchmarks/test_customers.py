@@ -59,10 +59,8 @@ def test_many_runs(row, figure):
     common = fill(repo._store)
     figure("building the index of words, s", round(timed(lambda: repo.log(text="parcel-50000"))))
     figure("the first stats, s", round(timed(lambda: repo.stats(by="user"))))
-    figure(
-        "the index and the store, MB",
-        [path.stat().st_size >> 20 for path in (repo._store.index, repo.path / "data.mdb")],
-    )
+    for path in (repo._store.index, repo.path / "data.mdb"):
+        figure(f"{path.name}, MB", path.stat().st_size / 1e6)
     cases = {
         "a word of one run": (0.2, ["log", "--text", "parcel-70001"], lambda: repo.log(text="parcel-70001")),
         "the commonest word": (0.2, ["log", "--text", common], lambda: repo.log(text=common, limit=100)),

@@ -13,6 +13,7 @@ import psycopg
 import pytest
 
 from tests.project import AGENTS, needs
+from tests.service.test_requests import passes
 
 POSTGRES = os.environ.get("TINE_TEST_POSTGRES")
 SIGNING_SECRET, ACCESS_TOKEN = "Qm4xV8pLr2Zt6WnB0cJ7yHs3Kd9FgA5e", "Tz7Lq2Wm9Xc4Vb6Nn1Rk8Hj3"
@@ -83,3 +84,59 @@ def test_every_request_replays_on_a_laptop(project, database, serve, laptop, mon
     assert (divergence.cause, divergence.changed[0].name) == ("data", "prompt.txt")
     assert project.stage.hits == []
     assert database.execute("select count(*) from said").fetchone() == (6 * conversations,)
+
+
+CLIENTS = {  # What the lifespan opens as `link`, and how a request uses it.
+    "asyncpg": ("asyncpg.create_pool(os.environ['DATABASE'], min_size=1)", "await link.fetchval('select random()')"),
+    "psycopg_pool": (
+        "psycopg_pool.AsyncConnectionPool(os.environ['DATABASE'], min_size=2, open=False)",
+        "await one(link)",
+    ),
+    "sqlalchemy.ext.asyncio": ("engine()", "await scalar(link)"),
+    "mcp": (
+        "mcp.Client(mcp.StdioServerParameters(command=sys.executable, args=['mcp_server.py']))",
+        "(await link.call_tool('stock', {'item': 'kettle'})).content[0].text",
+    ),
+    "aiohttp": ("aiohttp.ClientSession()", "await (await link.get(STAGE + '/orders')).text()"),
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_client_that_the_lifespan_opened(project, database, serve, runs, client):
+    shutil.copy(AGENTS / "mcp_server.py", ".")
+    project.write(f"""
+        import contextlib, fastapi, tine, {client}
+        @contextlib.asynccontextmanager
+        async def lifespan(app):
+            async with {CLIENTS[client][0]} as app.state.link:
+                yield
+        @contextlib.asynccontextmanager
+        async def engine():
+            address = os.environ["DATABASE"].replace("postgresql", "postgresql+asyncpg").partition("?")[0]
+            yield sqlalchemy.ext.asyncio.create_async_engine(address, pool_pre_ping=True)
+        async def scalar(engine):
+            async with engine.connect() as link:
+                return await link.scalar(sqlalchemy.text("select random()"))
+        async def one(pool):
+            async with pool.connection() as link:
+                return await (await link.execute("select random()")).fetchone()
+        app = fastapi.FastAPI(lifespan=lifespan)
+        app.add_middleware(tine.ASGIMiddleware)
+        @app.get("/chat")
+        async def chat():
+            link = app.state.link
+            return ask(str({CLIENTS[client][1]}))
+    """)
+    with serve("uvicorn") as served:
+        for _ in range(2):
+            served.get("/chat").raise_for_status()
+    for run in runs(2):
+        passes(project, run)
+        passes(project, rerun(project, run))
+
+
+def rerun(project, run):
+    branch = run.fork(len(run), model="other").rerun()
+    assert [hit.kind for hit in project.stage.hits] == ["model"]
+    project.stage.hits.clear()
+    return branch

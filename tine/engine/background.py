@@ -27,6 +27,7 @@ from tine.store.store import Store
 
 FILE = "file "  # This begins the role of a link to a file that the start-up read.
 START_UP_LANE = "before"
+_ANY_TIME = 2**57  # A pool may still be opening connections while it serves.
 
 
 class Carried(Value, frozen=True):
@@ -76,7 +77,7 @@ class Background:
         if not (is_set_up or may_be_remembered(call.kind, call.name, call.effect)):
             return None
         found = self._of_set_up(call.key) if is_set_up else None
-        found = found or self._of_earlier(call.key) or self._of_set_up(call.key)
+        found = found or self._of_earlier(call.key, _ANY_TIME if is_set_up else self._end) or self._of_set_up(call.key)
         if not found:
             return None
         objects, step = found
@@ -105,13 +106,13 @@ class Background:
         self._asked[key] += 1
         return self.source, steps[min(self._asked[key], len(steps)) - 1]
 
-    def _of_earlier(self, key: Id) -> tuple[ObjectSource, Step] | None:
+    def _of_earlier(self, key: Id, end: int) -> tuple[ObjectSource, Step] | None:
         if key in self._earlier:
             return self.source, self._earlier[key]
         if not (self._start_up and self._store.exists):
             return None
         # A request that ran at the same time may have filled a cache after this one began.
-        for time in (self._warm.began, self._end):
+        for time in (self._warm.began, end):
             for found in filter(self._may_answer, self._store.seen_before(self._start_up, key, time)):
                 return self._store, self._store.step(self._store.run(found.run).steps[found.step - 1])
         return None

@@ -29,7 +29,9 @@ def package_of(frame: FrameType) -> str:
     if (package := _packages.get(name)) is None:
         top, file = str(name).partition(".")[0], frame.f_globals.get("__file__")
         own = is_own_file(file) if isinstance(file, str) else top not in sys.stdlib_module_names
-        package = _packages[name] = OWN if own or name == "__main__" else top
+        is_main = name == "__main__"
+        is_loader = is_main and isinstance(file, str) and file.startswith(_TINE + "runtime")  # It starts a replay.
+        package = _packages[name] = "tine" if is_loader else OWN if own or is_main else top
     return package
 
 

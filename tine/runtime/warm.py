@@ -32,6 +32,7 @@ from tine.objects.exchange import Response, decoded
 from tine.objects.ids import Id, ObjectType, blob_id, object_id
 from tine.objects.model import (
     BACKGROUND,
+    CANCELLED,
     CURRENT_RULES,
     SET_UP,
     Identity,
@@ -116,7 +117,7 @@ class Observation:
         if not all(id_ in self.blobs for _, id_ in step.blobs()):
             return False
         if self.begins == SET_UP:
-            return step.kind != "file" or step.boundary is not None
+            return step.error != CANCELLED and (step.kind != "file" or step.boundary is not None)
         return step.error is None and may_be_remembered(step.kind, step.name, step.effect)
 
     # It stands in for the store's transaction.
@@ -270,6 +271,7 @@ class WarmProcess:
         if self._start_up is None:
             with lanes.suppress_capture():
                 self._start_up = Observation(SET_UP, with_settings(Options()))
+                self._start_up.engine.setting_up = partial(self._setting_up, with_settings(Options()))
                 boundaries.start(Session(self._start_up.engine.main), self._start_up.engine.plugins)
         return self._start_up
 
