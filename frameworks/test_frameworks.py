@@ -54,7 +54,7 @@ def following(answers):
         answer = answers[min(next(turns), len(answers) - 1)]
         if isinstance(answer, str):
             return Answer(answer.replace("NONCE", uuid4().hex[:8]))
-        name = re.search(rf"[\w-]*{answer[0]}[\w-]*", str(tools))[0]  # A framework may add to the name.
+        name = re.search(rf"[\w-]*{answer[0]}[\w-]*", f"{tools} {answer[0]}")[0]  # A framework may add to the name.
         return Answer(tool_calls=[ToolCall(name, answer[1], f"call_{uuid4().hex[:10]}")])
 
     turns = iter(range(100))
