@@ -50,7 +50,7 @@ def test_commands_choose_by_session_user_and_tag(project, shop):
     assert (project / "s1.html").read_text().count("<h1>") == 2
     assert listed(project, "promote", "--session", "s1", "--to", "suite", "--name", "leak") == [kettle, order]
     assert sorted(file.name for file in (project / "suite").iterdir()) == ["leak-1.tine", "leak-2.tine"]
-    assert listed(project, "pack", "--user", "bob", "-o", "bob.tine") == [teapot]
+    assert listed(project, "pack", "--tag", "plan=free", "-o", "bob.tine") == [teapot]
     assert len(project.json("gate", "--session", "s1")["results"]) == 2
     assert "no run of the user 'eve'" in project.tine("pack", "--user", "eve", "-o", "eve.tine", code=2).stderr
     assert "no tag" in project.tine("log", "--tag", "plan", code=2).stderr
@@ -127,6 +127,7 @@ def test_a_remote_gives_a_session_and_forgets_a_user_at_the_next_push(project, s
         project.repo.push(remote, None)
         colleague = tine.open(tmp_path / "colleague")
         assert set(colleague.pull(remote, session="s1").runs) == {kettle.id, order.id}
+        assert colleague.pull(remote, tags={"plan": "free"}).runs == [teapot.id]
         project.repo.remove(order), project.repo.gc()  # Only the remote has it now.
         project.repo.erase(user="ann")
         project.repo.push(remote, teapot)

@@ -253,15 +253,16 @@ class Repo:
         progress: "Progress | None" = None,
         session: str | None = None,
         user: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> "Transfer":
-        """Get runs from a remote by name, id, session or user, or else all. They are not trusted, and HEAD stays."""
+        """Get runs from a remote by name, id, session, user or tag, or else all. They earn no trust, and HEAD stays."""
         from tine.remotes.pull import pull
 
         names = patterns(names)
         if "HEAD" in names:
             raise InputError("a remote has no HEAD", "give a name or an id; `tine remote show REMOTE` lists the names")
         with self._connect(remote, token) as other:
-            owners = owners_of(Identity(session, user))
+            owners = owners_of(Identity(session, user, dict(tags or {})))
             return pull(self._recovered(), other, names, force, progress, owners)
 
     def survey(self, remote: Name, *, token: str | None = None) -> "Survey":

@@ -1,6 +1,7 @@
 """`audit` and `approve`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import click
 
@@ -18,8 +19,7 @@ _FORMS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json", "
 @options.keys
 @click.option("-o", "--output", metavar="FILE", help="Write it to a .html, .md, .json or .txt file.")
 @click.option("--format", "form", type=click.Choice(["text", "markdown", "json", "html"]), help="Default: by FILE.")
-@options.session
-@options.user
+@options.owner
 def audit(
     cli: CliContext,
     run: str,
@@ -27,7 +27,7 @@ def audit(
     keys: tuple[str, ...],
     output: str | None,
     form: str | None,
-    **owner: str | None,
+    owner: dict[str, Any],
 ) -> int:
     """Write an ordered account of what was recorded. Runs nothing.
 
@@ -45,13 +45,11 @@ def audit(
     form = form or _FORMS.get(Path(output or "").suffix.lower())
     if output and not form:
         raise InputError(f"{output} names no format", f"end it in {', '.join(_FORMS)}, or give --format")
-    is_of_many = any(value is not None for value in owner.values())
-    if is_of_many:
-        options.only_one(run, step=step)
-        accounts = [each.audit(keys=keys) for each in options.owned(cli, (), recordings=True, **owner)]
+    if owner:
+        accounts = [each.audit(keys=keys) for each in options.recordings(cli, owner, run, step=step)]
     else:
         accounts = [cli.repo.audit(run, step, keys=keys)]
-    found = accounts if is_of_many else accounts[0]
+    found = accounts if owner else accounts[0]
     if output and form:
         write_text(report.audit.rendered(found, form), Path(output))
         lines: Iterable[str] = [f"Wrote {output}"]

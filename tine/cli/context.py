@@ -98,7 +98,8 @@ class CliContext:
 
     def say_runs(self, verb: str, runs: "list[tine.Run]", *, aside: bool = False) -> None:
         lines = (line for run in runs for line in report.runs.moved(verb, run))
-        self.say(lambda: {"runs": [*map(report.documents.entry, runs)]}, lines, aside=aside)
+        entries = (report.documents.entry(run) | {"background": run.background} for run in runs)
+        self.say(lambda: {"runs": [*entries]}, lines, aside=aside)
 
     def fail(self, error: TineError, document: dict[str, Any], lines: Iterable[str] = (), *, aside: bool = True) -> int:
         """Print the lines and the error, or with --json the document with the error in it. Return the exit code."""

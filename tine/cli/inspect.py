@@ -1,7 +1,7 @@
 """`log`, `stats`, `show`, `diff`, `ui` and `reflog`, the commands that look at runs."""
 
 import threading
-from functools import reduce, wraps
+from functools import wraps
 from typing import Any
 
 import click
@@ -16,9 +16,7 @@ _LIMIT_HELP = f"Only the newest K. Default: {_LISTED}; with --json, all."
 
 _FILTERS = (
     click.option("--app", metavar="A", help="Only the runs of this application."),
-    options.session,
-    options.user,
-    click.option("--tag", "tags", multiple=True, metavar="K=V", help="Only runs with this tag."),
+    options.owner,
     click.option("--since", metavar="T", help="Only newer runs: 30m, 12h, 7d or a date."),
     click.option("--where", metavar="CEL", help='Only runs of which this holds, such as status == "failed".'),
     click.option("--text", metavar="TEXT", help="Only runs in which this was said, in any case."),
@@ -30,12 +28,13 @@ def _filters(function: options.Decorated) -> options.Decorated:
     """Add the flags that choose runs. The command gets them as the arguments of `Repo.log`."""
 
     @wraps(function)
-    def with_filters(cli: CliContext, since: str | None, tags: tuple[str, ...], **given: Any) -> Any:
-        from tine.api.filters import tags_of
+    def with_filters(cli: CliContext, since: str | None, owner: dict[str, Any], **given: Any) -> Any:
+        return function(cli, since=values.moment(since) if since else None, **owner, **given)
 
-        return function(cli, since=values.moment(since) if since else None, tags=tags_of(tags), **given)
-
-    return reduce(lambda decorated, flag: flag(decorated), reversed(_FILTERS), with_filters)
+    decorated: options.Decorated = with_filters
+    for flag in reversed(_FILTERS):
+        decorated = flag(decorated)
+    return decorated
 
 
 @command()
@@ -80,9 +79,9 @@ def stats(cli: CliContext, by: str, files: tuple[str, ...], **filters: Any) -> N
 @command()
 @options.run
 @click.option("--step", type=int, metavar="N", help="One step in full.")
-@options.session
 @options.html
-def show(cli: CliContext, run: str, step: int | None, session: str | None, html: str | None) -> None:
+@options.owner
+def show(cli: CliContext, run: str, step: int | None, owner: dict[str, Any], html: str | None) -> None:
     """Show a run as a timeline, one step in full, or a session as one conversation.
 
     \b
@@ -92,9 +91,8 @@ def show(cli: CliContext, run: str, step: int | None, session: str | None, html:
       tine show run.tine --html run.html
       tine show --session chat-17
     """
-    if session is not None:
-        options.only_one(run, step=step, html=html)
-        turns = options.owned(cli, (), session=session, recordings=True)
+    if owner:
+        turns = options.recordings(cli, owner, run, step=step, html=html)
         return cli.say(lambda: report.documents.session(turns), report.runs.session(turns))
     found = cli.repo.get(run)
     options.write_page(html, found, step=step)

@@ -37,39 +37,54 @@ session = click.option("--session", metavar="S", help="The runs of this conversa
 user = click.option("--user", metavar="U", help="The runs of this user.")
 
 
+def owner(function: Decorated) -> Decorated:
+    """Add --session, --user and --tag. The command gets those that are given as `owner`, for `Repo.log`."""
+
+    @session
+    @user
+    @click.option("--tag", multiple=True, metavar="K=V", help="The runs with this tag.")
+    @wraps(function)
+    def with_owner(cli: CliContext, session: str | None, user: str | None, tag: tuple[str, ...], **given: Any) -> Any:
+        from tine.api.filters import tags_of
+
+        named = {"session": session, "user": user, "tags": tags_of(tag) or None}
+        return function(cli, owner={name: value for name, value in named.items() if value is not None}, **given)
+
+    return with_owner
+
+
 def chosen_runs(function: Decorated) -> Decorated:
     """Add RUNS, and the flags that choose among them or else among the store's. The command gets `runs`."""
 
     @runs
-    @session
-    @user
+    @owner
     @wraps(function)
-    def with_runs(cli: CliContext, runs: tuple[str, ...], session: str | None, user: str | None, **given: Any) -> Any:
-        is_chosen = session is not None or user is not None
-        return function(cli, runs=owned(cli, runs, session=session, user=user) if is_chosen else runs, **given)
+    def with_runs(cli: CliContext, runs: tuple[str, ...], owner: dict[str, Any], **given: Any) -> Any:
+        return function(cli, runs=owned(cli, runs, owner) if owner else runs, **given)
 
     return with_runs
 
 
-def owned(cli: CliContext, names: Sequence[str], *, recordings: bool = False, **owner: Any) -> "list[tine.Run]":
-    """Return the runs of a session or a user, oldest first. With `recordings`, forks and reruns are left out."""
-    found = cli.repo.log(*names, **owner)[::-1]
-    if recordings:
-        resumed = {run.parent for run in found if run.resumed}
-        found = [
-            run for run in found if (run.resumed or not run.parent) and run.id not in resumed and run.app != "judge"
-        ]
-    if not found:
-        whose = " and ".join(f"the {kind} {name!r}" for kind, name in owner.items() if name is not None)
-        raise InputError(f"there is no run of {whose}", "`tine stats --by session` and `--by user` list them")
-    return found
+def owned(cli: CliContext, names: Sequence[str], owner: dict[str, Any]) -> "list[tine.Run]":
+    """Return the runs of a session, a user or a tag, oldest first."""
+    return _unless_none(cli.repo.log(*names, **owner)[::-1], owner)
 
 
-def only_one(run: str, **flags: object) -> None:
-    """Refuse RUN, or a flag that is about one run, beside a session or a user."""
+def recordings(cli: CliContext, owner: dict[str, Any], run: str, **flags: object) -> "list[tine.Run]":
+    """As `owned`, without forks and reruns. It refuses RUN, and the `flags` that are about one run."""
     if run != "HEAD" or any(value is not None for value in flags.values()):
         others = " or ".join(["RUN", *(f"--{name}" for name in flags)])
-        raise InputError(f"--session and --user cannot be given with {others}", "name one run by its id")
+        raise InputError(f"--session, --user and --tag cannot be given with {others}", "name one run by its id")
+    found = [each for each in owned(cli, (), owner) if (each.resumed or not each.parent) and each.app != "judge"]
+    resumed = {each.parent for each in found}
+    return _unless_none([each for each in found if each.id not in resumed], owner)
+
+
+def _unless_none(found: "list[tine.Run]", owner: dict[str, Any]) -> "list[tine.Run]":
+    if not found:
+        whose = " and ".join(f"the {kind} {name!r}" for kind, name in owner.items())
+        raise InputError(f"there is no run of {whose}", "`tine stats --by session` and `--by user` list them")
+    return found
 
 
 def edits(function: Decorated) -> Decorated:

@@ -40,9 +40,10 @@ def push(cli: CliContext, remote: str, runs: tuple[str, ...], everything: bool, 
 @click.argument("names", nargs=-1, metavar="[REF]...")
 @click.option("--force", is_flag=True, help="Move a name even if it has moved here.")
 @click.option("-o", "--output", metavar="FILE", help="Also write the runs to this .tine file.")
-@options.session
-@options.user
-def pull(cli: CliContext, remote: str, names: tuple[str, ...], output: str | None, **given: Any) -> None:
+@options.owner
+def pull(
+    cli: CliContext, remote: str, names: tuple[str, ...], force: bool, output: str | None, owner: dict[str, Any]
+) -> None:
     """Get runs from a remote, by name or id, and verify them.
 
     With no REF it gets everything. Pulled runs earn no trust, and HEAD stays.
@@ -54,7 +55,7 @@ def pull(cli: CliContext, remote: str, names: tuple[str, ...], output: str | Non
     """
     options.check_output(output or None)
     with _progress("Pulling") as progress:
-        moved = cli.repo.pull(remote, names, **given, progress=progress)
+        moved = cli.repo.pull(remote, names, **owner, force=force, progress=progress)
     if output:
         cli.repo.pack(moved.runs, output)
     cli.say(lambda: report.transfers.transfer_document(moved), report.transfers.transfer("Pulled", moved))

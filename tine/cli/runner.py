@@ -39,8 +39,7 @@ _LIVE = (
 _CHOOSING = (
     options.runs,
     click.option("--app", metavar="A", help="In place of RUNS: the recordings of this application."),
-    options.session,
-    options.user,
+    options.owner,
     click.option("--since", metavar="T", help="In place of RUNS: the recordings since 12h, 7d or a date."),
 )
 _SUMMARIES = (
@@ -50,7 +49,7 @@ _SUMMARIES = (
 _NAMES = (
     *("workers", "executor", "timeout", "dry_run", "csv", "html", "harness", "trust", "command"),
     *("scorer", "condition", "judge", "max_cost", "fresh", "stub", "runs", "app", "since", "junit", "markdown"),
-    *("session", "user"),
+    "owner",
 )
 
 
@@ -63,8 +62,8 @@ class ExperimentRunner:
     @property
     def runs(self) -> list[Any]:
         named, app, since = (self._flags[name] for name in ("runs", "app", "since"))
-        owner = {name: self._flags[name] for name in ("session", "user")}
-        if not (app or since or any(owner.values())):
+        owner = self._flags["owner"]
+        if not (app or since or owner):
             if not named:
                 raise InputError(
                     "there is no run to try", "name a suite or runs, or choose with --app, --session, --user or --since"

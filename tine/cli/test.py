@@ -16,18 +16,16 @@ from tine.errors import InputError
 @options.run
 @click.option("--to", required=True, metavar="DIR", help="The suite.")
 @click.option("--name", metavar="NAME", help="The file's name. Default: the run's id.")
-@options.session
-@options.user
-def promote(cli: CliContext, run: str, to: str, name: str | None, **owner: str | None) -> None:
+@options.owner
+def promote(cli: CliContext, run: str, to: str, name: str | None, owner: dict[str, Any]) -> None:
     """Put a run in a suite: a folder of .tine files, fit for git.
 
     \b
     Example:
       tine promote --to golden --name broken-kettle
     """
-    if any(value is not None for value in owner.values()):
-        options.only_one(run)
-        turns = enumerate(options.owned(cli, (), recordings=True, **owner), 1)
+    if owner:
+        turns = enumerate(options.recordings(cli, owner, run), 1)
         named = {found: name and f"{name}-{n}" for n, found in turns}
     else:
         named = {cli.repo.get(run): name}

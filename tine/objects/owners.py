@@ -20,11 +20,16 @@ def stored_forms(value: str) -> tuple[str, str]:
 
 
 def owner(kind: str, value: str) -> Id:
-    """Return the hash by which a remote knows a session or a user."""
+    """Return the hash by which a remote knows a session, a user or a tag."""
     is_hidden = value.startswith(_HIDDEN) and len(value) == len(_HIDDEN) + 32
     return digest("key", f"{kind} {value if is_hidden else pseudonym(value)}".encode()).hex()
 
 
 def owners_of(identity: Identity | None) -> list[Id]:
-    named = (("session", identity.session), ("user", identity.user)) if identity else ()
+    identity = identity or Identity()
+    named = [
+        ("session", identity.session),
+        ("user", identity.user),
+        *((f"tag {k}", v) for k, v in identity.tags.items()),
+    ]
     return [owner(kind, value) for kind, value in named if value]

@@ -27,7 +27,7 @@ def pull(
     if owners:
         names = [*names, *sorted(set.intersection(*(set(remote.owned_by(owner)) for owner in owners)))]
         if not names:
-            raise InputError(f"{remote.url} has no run of that session or user", "check how it is spelled")
+            raise InputError(f"{remote.url} has no run of that session, user or tag", "check how it is spelled")
     survey = remote.survey([], [*filter(is_ref, names)]) if names else remote.survey(None, None)
     refs = {name: run for name, run in survey.refs.items() if name in names or not (names or name.startswith(HELD))}
     if bad := [name for name in refs if not is_ref(name) or name == "HEAD"]:

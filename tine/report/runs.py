@@ -135,10 +135,20 @@ def stats(groups: "Sequence[Group]", by: str) -> Iterator[str]:
 
 
 def session(runs: Sequence[Run]) -> Iterator[str]:
-    """Yield a conversation: in each turn what the user said, what was done, and what the agent answered."""
+    """Yield each conversation: in each turn what the user said, what was done, and what the agent answered."""
+    sessions: dict[str | None, list[Run]] = defaultdict(list)
+    for run in runs:
+        sessions[run.session].append(run)
+    for n, turns in enumerate(sessions.values()):
+        yield from [""] * bool(n)
+        yield from _turns(turns)
+
+
+def _turns(runs: Sequence[Run]) -> Iterator[str]:
     users = ", ".join(dict.fromkeys(one_line(run.user) for run in runs if run.user))
     cost = dollars(total_cost(step for run in runs for step in run.steps if step.origin == "live"))
-    yield f"{bold('session')} {one_line(runs[0].session)}  {counted(len(runs), 'turn')}, cost {cost}  {users}".rstrip()
+    name = one_line(runs[0].session or "(none)")
+    yield f"{bold('session')} {name}  {counted(len(runs), 'turn')}, cost {cost}  {users}".rstrip()
     for run in runs:
         yield f"\n{run_id(run.id)}  {dim(f'{run.created.astimezone():%Y-%m-%d %H:%M:%S}')}  {status(run)}"
         calls = [step for step in run.steps if step.answer]

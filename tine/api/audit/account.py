@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import asdict as fields_of
+
 from tine.actions.bodies import APPROVE, Decided, Dispatched, Escalated, Interpreted, Resolved, Settled, dumps
 from tine.actions.recorded import Recorded, RecordedActions
 from tine.api.bodies import body_text, failure_text, is_binary, new_messages
@@ -17,7 +19,7 @@ from tine.api.step import Step
 from tine.history.changes import changes
 from tine.history.contents import Contents, decode_json
 from tine.objects.ids import blob_id, short
-from tine.objects.model import INTERRUPTED, TOKEN_COUNTS, Gap, RunRecord
+from tine.objects.model import INTERRUPTED, TOKEN_COUNTS, Gap, Identity, RunRecord
 from tine.privacy.placeholders import placeholders_in, removals_in
 from tine.providers.base import Message, ToolCall, beside_text
 from tine.signing.verification import Verification
@@ -125,6 +127,7 @@ def _about(objects: ObjectSource, run: RunRecord) -> Json:
         "status": run.status,
         "recorded": _moment(run.created),
         "app": run.app,
+        **fields_of(run.identity or Identity()),
         "command": shlex.join(manifest.command),
         "arguments": objects.text(manifest.arguments),
         "input": objects.text(manifest.stdin),
