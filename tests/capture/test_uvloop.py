@@ -28,7 +28,8 @@ async def nap():
     print(await asyncio.sleep(0.001, "awake"))
 async def main():
     await asyncio.gather(with_httpx(), nap())
-    await asyncio.gather(with_aiohttp(), with_streams(), with_a_child())
+    await asyncio.gather(with_aiohttp(), with_streams())
+    await with_a_child()
 """
 
 
