@@ -113,6 +113,23 @@ def test_without_mounts_the_store_is_in_a_copy(watched):
     assert "native code wrote files" in refused.stderr and watched.files() == before
 
 
+@pytest.mark.parametrize("launcher", [[], WITHOUT_MOUNTS], ids=["mount", "copy"])
+def test_the_view_lasts_through_a_worker_and_an_exec(watched, launcher):
+    needs(allows_mounts() and shutil.which("setpriv"), "unshare or setpriv is missing")
+    code = """
+    import multiprocessing, sqlite3
+    sqlite3.connect("own.db", isolation_level=None).execute("create table if not exists notes(n)")
+    sys.stdout.flush()
+    if not sys.argv[1:]: os.execv(sys.executable, [sys.executable, "agent.py", "again"])
+    worker = multiprocessing.get_context("fork").Process(target=lambda: open("out.txt", "w").close())
+    worker.start(); worker.join()
+    """
+    watched.record(LMDB.replace("PATH", '"store"') + code)
+    before = watched.files()
+    done = subprocess.run([*launcher, "tine", "replay"], capture_output=True, text=True)
+    assert done.returncode == 0 and watched.files() == before, done.stdout + done.stderr
+
+
 def test_an_allowed_effect_reaches_the_real_folder_and_the_store_does_not(watched):
     needs(allows_mounts(), "user namespaces are forbidden")
     (watched / "out").mkdir()

@@ -48,7 +48,7 @@ def _executed(session: Session, code: Any) -> None:
 def _note_code(session: Session, path: str) -> None:
     with session.locked():
         if hash_ := _hash(os.path.abspath(path)):
-            name = frames.relative(os.path.abspath(path), session.folder)
+            name = frames.relative(session.files.as_seen(os.path.abspath(path)), session.folder)
             session.describe("code", hash_, name)
             if (line := _native_clocks.get(os.path.abspath(path))) and not session.has_first_rules:
                 remedy = "give it `datetime.now()`, which is replayed"

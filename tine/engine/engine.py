@@ -91,6 +91,8 @@ class Engine:
     ) -> None:
         self.plan, self._halt = plan, halt
         self.folder = os.getcwd()
+        if plan.worker or plan.is_successor:  # It may have been started from within the overlay.
+            self.folder = self.folder.removeprefix(plan.overlay)
         self.lock = threading.RLock()
         self.is_live = plan.mode == "record"  # The program acts on the world. A resume gets there later.
         self.is_strict = plan.mode == "replay"  # Nothing that the program does will ever reach the world.

@@ -1,5 +1,6 @@
 """What an engine is to do. The launcher writes it, and the program's process reads it."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -48,3 +49,8 @@ class Plan(Value, frozen=True):
     is_successor: bool = False  # The program has taken another's place through `exec`.
     handover: Handover | None = None
     worker: Worker | None = None
+
+    @property
+    def overlay(self) -> str:
+        """The folder that stands for `/` among a replay's changed files."""
+        return os.path.join(os.path.realpath(self.scratch), "files")

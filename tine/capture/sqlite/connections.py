@@ -71,6 +71,7 @@ def _connect(original: Function) -> Function:
         is_housekeeping = had_rows = False
         with lanes.suppress_capture():
             path = os.path.abspath(unquote(path) if given.get("uri") else path)
+            path = session.files.as_seen(path) if session else path
             if session and session.lane.is_answered and session.files.housekeeping.covers(path):
                 session.part(FileTracker).changed_by_python.add(path)
                 place, had_rows = housekeeping.open_own_database(session, path)

@@ -37,7 +37,7 @@ class OverlayFiles(FileSystem):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._root = os.path.join(os.path.realpath(self.scratch_folder), "files")
+        self._root = engine.plan.overlay
         self._known_as_owned: dict[str, set[str]] = defaultdict(set)
         self._real_folders: dict[str, str] = {}
         self._before_the_fork: Counter[str] = Counter()
@@ -84,6 +84,8 @@ class OverlayFiles(FileSystem):
             engine.recorder.note(f"native code finds {name} as it is now, since the recording could not keep it")
         tops = sorted({name.partition("/")[0] for name in self._native})
         names = ", ".join(tops[:5]) + (f" and {len(tops) - 5} more" if tops[5:] else "")
+        if os.path.samefile(engine.folder, self._view):  # The program before an `exec` has put it there.
+            return [self._view]
         if self._is_mounted and view.put_in_place(engine.folder, self._view, engine.plan.store):
             engine.recorder.note(f"native code finds {names} in an overlay mount of the working folder")
             sandbox.keep_broker_in(lambda: self.as_seen(_getcwd()))
