@@ -49,3 +49,21 @@ def test_concurrent_requests_under_trio_replay(project):
     assert len({step.lane for step in run.steps}) == 6
     for _ in range(3):
         project.exact(run)
+
+
+def test_a_sleep_waits_for_the_answer_that_came_before_its_end(project, monkeypatch):
+    """The variable stands for a machine on which a task is slow to make its call."""
+    run = project.record("""
+        import asyncio, httpx, select
+        ended = []
+        async def call():
+            await asyncio.to_thread(select.select, [], [], [], float(os.environ.get("SLOW", 0)))
+            await client.get(STAGE + "/orders"), ended.append("call")
+        async def nap(): await asyncio.sleep(0.8), ended.append("nap")
+        async def main(): await asyncio.gather(call(), nap())
+        client = httpx.AsyncClient(verify=False)
+        asyncio.run(main()), print(ended)
+    """)
+    monkeypatch.setenv("SLOW", "1.2")
+    assert run.outcome.stdout == "['call', 'nap']\n"
+    project.exact(run)

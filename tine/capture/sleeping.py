@@ -27,6 +27,7 @@ def _slices(session: Session, seconds: float) -> Generator[float, None, None]:
     """Yield the times to sleep. If the generator is dropped before its end, the sleep was cancelled."""
     order, place = session.order("sleep"), _CUT_OFF
     expected, deadline = order.expected(), monotonic() + seconds
+    seen = session.order("sleep arrivals")
     try:
         if expected in (None, _CUT_OFF):
             yield seconds
@@ -35,11 +36,14 @@ def _slices(session: Session, seconds: float) -> Generator[float, None, None]:
                 yield min(left, _SLICE_SECONDS)
                 if session.sleeps.is_due(expected or 0):
                     break
+            while session.sleeps.is_early(expected or 0, seen.expected() or 0, deadline):
+                yield _SLICE_SECONDS
         with session.locked():
             place = session.sleeps.ended
             session.sleeps.ended += 1
     finally:
         order.happened(place)
+        seen.happened(session.sleeps.arrivals())
 
 
 def _blocking(original: Function) -> Function:

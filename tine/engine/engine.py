@@ -132,7 +132,9 @@ class Engine:
             self.background = Background(source, store, plan.run, base, end)
             self.start_up_reads = RecordedReads(self.background.reads(), lambda name: None, lambda: None)
             self.setting_up = lambda: lanes.entered(Lane(self, "set-up", is_recorded=False))
-        self.sleeps = Sleeps(self.reads)
+        self.sleeps = Sleeps(
+            self.reads, lambda: self.recorder.arrivals, keeps_order=self.is_strict and plan.run == self.playback.base_id
+        )
         self.recorder = Recorder(
             journal, None if self.is_strict else write or store.write, self.credentials, self.reads
         )

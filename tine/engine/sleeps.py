@@ -2,11 +2,15 @@
 
 A served answer is there at once, so it would overtake a sleep that ended while the real call was under way. For such
 a step the run holds how many sleeps had ended by its end. Its answer waits for those, and they are cut short for it.
+A sleep in turn waits for the answers and the sleeps that came before its end, in case this machine is slower.
 """
+
+from collections.abc import Callable
+from time import monotonic
 
 from tine.engine import frames
 from tine.engine.reads import Order, RecordedReads
-from tine.engine.waiting import Wait, until
+from tine.engine.waiting import STALL_SECONDS, Wait, until
 from tine.objects.ids import Id
 
 _NAME = "main", frames.OWN, "order sleeps"
@@ -17,8 +21,9 @@ def _number(step: Id) -> int:
 
 
 class Sleeps:
-    def __init__(self, reads: RecordedReads) -> None:
-        self._reads = reads
+    def __init__(self, reads: RecordedReads, arrivals: Callable[[], int], *, keeps_order: bool) -> None:
+        """`arrivals` counts the beginnings, heads, chunks and ends of steps so far."""
+        self._reads, self.arrivals, self._keeps_order = reads, arrivals, keeps_order
         self.ended = 0
         self._awaited = 0
         recorded = reads.take_all(_NAME)
@@ -27,6 +32,13 @@ class Sleeps:
     def is_due(self, place: int) -> bool:
         """Return whether the sleep that ended at this place among all sleeps is next, and an answer waits for it."""
         return self.ended == place < self._awaited
+
+    def is_early(self, place: int, arrivals: int, since: float) -> bool:
+        """Return whether a sleep must go on. After one stall none does, since changed code may never get that far."""
+        is_early = self._keeps_order and (self.ended < place or self.arrivals() < arrivals)
+        if is_early and monotonic() > since + STALL_SECONDS:
+            self._keeps_order = False
+        return is_early
 
     def before_answer(self, step: Id, seconds: float) -> Wait[None]:
         if count := self._ended_by.pop(_number(step), 0):
