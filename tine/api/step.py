@@ -20,7 +20,8 @@ class Step:
     """Step `n` of a run: one call that the program made, such as to a model, a tool or a file, and its answer.
 
     `origin` says how this run came by the answer, and `source` names the run and the step that gave a cached or
-    simulated one. If `erased` is true, a part of its payload is gone and reads as "[erased]".
+    simulated one. `made_up` is true if the answer was not given to this very request: it is another request's, or a
+    model's. If `erased` is true, a part of its payload is gone and reads as "[erased]".
     """
 
     n: int
@@ -32,6 +33,7 @@ class Step:
     effect: bool
     origin: Origin
     source: Source | None
+    made_up: bool
     status: int | None
     error: str | None
     site: str | None
@@ -115,6 +117,7 @@ def numbered(objects: ObjectSource, n: int, id_: str, step: StepRecord, kept_fro
         effect=step.effect,
         origin="cached" if kept_from and step.origin == "live" else step.origin,
         source=kept_from or step.source,
+        made_up=step.made_up,
         status=step.status or None if step.kind in ("model", "http") else None,
         error=step.error,
         site=step.site,

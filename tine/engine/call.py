@@ -90,6 +90,7 @@ class Reply:
     stored: Id | None = None  # This blob stands in for a body that was too large to hold.
     answer: Answer | None = None  # What a model said in such a body.
     usage: Usage | None = None  # What was billed, if the body is a translation and does not tell.
+    made_up: bool = False  # It was not given to this very request.
 
 
 def first_match(patterns: Iterable[str], name: str, request: Request) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace as with_fields
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -101,7 +102,9 @@ class Playback:
         """Return the answer of a new step that is not live, or None if the cache does not have it."""
         match decision:
             case Reuse(n, origin):
-                return self.recorded_reply(n, origin)
+                reply = self.recorded_reply(n, origin)
+                is_anothers = origin == "simulated" and self.steps[n - 1].key != query.call.key
+                return with_fields(reply, made_up=True) if is_anothers else reply
             case Supply(value, origin, edits):
                 self.editor.applied.update(edits)
                 return stubs.from_value(query.call, value, query.position, origin)
@@ -209,4 +212,4 @@ def unanswered(source: ObjectSource, run: RunRecord) -> dict[int, Step]:
 
 
 def _stored_reply(source: ObjectSource, where: Source, step: Step, origin: Origin) -> Reply:
-    return Reply(source.response(step), source.blob(step.output), origin, where)
+    return Reply(source.response(step), source.blob(step.output), origin, where, made_up=step.made_up)

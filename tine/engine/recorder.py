@@ -216,7 +216,7 @@ class Recorder:
             response, body = self.credentials.response(response, body, not pending.call.provider, pending.call.name)
         duration = (_perf_counter_ns() - pending.clock) // 1000
         step = answered(
-            replace(pending.step, duration=duration, origin=reply.origin, source=reply.source),
+            replace(pending.step, duration=duration, origin=reply.origin, source=reply.source, made_up=reply.made_up),
             response,
             body,
             reply.answer,

@@ -103,6 +103,7 @@ class Step(Value, frozen=True):
     duration: Time = 0
     origin: Origin = "live"
     source: Source | None = None  # where a cached or simulated answer came from
+    made_up: bool = False  # the answer was given to another request, or a model invented it
     call: ModelCall | None = None
     links: dict[str, Id] = field(default_factory=dict)
 

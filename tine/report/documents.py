@@ -99,7 +99,8 @@ def step(step: Step) -> Json:
 
 
 def _source(step: Step) -> Json:
-    return {"source": step.source and fields_of(step.source), "simulated": step.origin == "simulated"}
+    source = step.source and fields_of(step.source)
+    return {"source": source, "simulated": step.origin == "simulated", "made_up": step.made_up}
 
 
 def show_step(run: Run, shown: Step) -> Json:
