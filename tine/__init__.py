@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from tine.api.production import ASGIMiddleware, WSGIMiddleware, entry, record
     from tine.capture.tools import identify, outcome, retrieval, state, tool
     from tine.engine.values import register
+    from tine.experiments.acceptance import accept
     from tine.experiments.blame import blame
     from tine.experiments.eval import ab, evaluate
     from tine.experiments.fuzz import fuzz
-    from tine.experiments.gate import accept, gate, promote
+    from tine.experiments.gate import gate, promote
     from tine.experiments.matrix import matrix
     from tine.experiments.monitor import monitor
     from tine.experiments.scheduler import estimate, warm
@@ -99,7 +100,8 @@ _HOMES = {
     "Actions": "tine.actions.governance",
     "Approval": "tine.actions.approvals",
     "Import": "tine.api.interop",
-    **dict.fromkeys(("accept", "gate", "promote"), "tine.experiments.gate"),
+    "accept": "tine.experiments.acceptance",
+    **dict.fromkeys(("gate", "promote"), "tine.experiments.gate"),
     **dict.fromkeys(("ab", "evaluate"), "tine.experiments.eval"),
     "fuzz": "tine.experiments.fuzz",
     "matrix": "tine.experiments.matrix",

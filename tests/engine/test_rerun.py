@@ -19,6 +19,7 @@ def test_rerun_pays_for_the_suffix_and_simulates_its_effects(project, support):
     assert origins(branch) == ["cached"] * 3 + ["live", "simulated", "simulated", "live"]
     assert [step.id for step in branch.steps[:3]] == [step.id for step in support.steps[:3]]
     assert [(step.source.run, step.source.step) for step in branch.steps[:3]] == [(support.id, n) for n in (1, 2, 3)]
+    assert not any(step.made_up for step in branch.steps)
     receipt = branch.receipt
     assert (receipt.cached, receipt.live, receipt.simulated) == (3, 2, 2)
     # List prices a million tokens: gpt-4o $2.50 in and $10 out, gpt-4o-mini $0.15 and $0.60.
@@ -110,6 +111,8 @@ def test_stand_in_is_the_stub_then_the_nearest_answer_then_an_error(project):
     assert fork.rerun(stubs={"*/refund": {"ok": True}}).outcome.stdout == '{"ok": true}\n'
     nearest = fork.rerun()
     assert nearest.outcome.stdout == run.outcome.stdout and nearest.step(2).source.step == 2
+    assert nearest.step(2).made_up and nearest.fork(1).rerun().step(2).made_up
+    assert not fork.rerun(stubs={"*/refund": 1}).step(2).made_up
     project.edit("/orders/18/refund", "/mail")
     failed = fork.rerun()
     assert "did not perform POST" in failed.outcome.exception and failed.step(2).origin == "simulated"

@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
+from tine.experiments.acceptance import Acceptance
 from tine.experiments.blame import Blame
 from tine.experiments.eval import AbTest, Evaluation
 from tine.experiments.fuzz import Fuzzing
-from tine.experiments.gate import Acceptance, Gate
+from tine.experiments.gate import Gate
 from tine.experiments.matrix import Cell, Matrix
 from tine.experiments.monitor import Check
 from tine.experiments.scheduler import Spending
