@@ -15,7 +15,7 @@ from tine.version import __version__
 if TYPE_CHECKING:
     from tine.actions.approvals import Approval
     from tine.actions.governance import Actions
-    from tine.api import Diff, Replay, Repo, RerunError, Run, Step, Verification, diff, open
+    from tine.api import Diff, Experiment, Replay, Repo, RerunError, Run, Step, Verification, diff, open
     from tine.api.agent import Agent, AgentResult
     from tine.api.interop import Import
     from tine.api.production import ASGIMiddleware, WSGIMiddleware, entry, record
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tine.experiments.scheduler import estimate, warm
     from tine.experiments.scoring import Assertion, Judge
     from tine.privacy.redaction import redact
+    from tine.report.keeping import keep
     from tine.report.viewer.standalone import html
     from tine.signing.keys import PrivateKey, keygen
     from tine.web.server import asgi_app, serve
@@ -45,6 +46,7 @@ __all__ = [
     "Approval",
     "Assertion",
     "Diff",
+    "Experiment",
     "Import",
     "InputError",
     "IntegrityError",
@@ -74,6 +76,7 @@ __all__ = [
     "gate",
     "html",
     "identify",
+    "keep",
     "keygen",
     "matrix",
     "monitor",
@@ -112,6 +115,7 @@ _HOMES = {
     **dict.fromkeys(("asgi_app", "serve"), "tine.web.server"),
     "redact": "tine.privacy.redaction",
     "ui": "tine.web.viewer.ui",
+    "keep": "tine.report.keeping",
     "html": "tine.report.viewer.standalone",
     "register": "tine.engine.values",
 }

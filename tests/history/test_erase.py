@@ -169,11 +169,15 @@ def test_the_results_of_experiments_lose_it_too(project, run):
     for each in runs:
         project.tine("eval", each.id, "--at", 6, "--model", "other")
         project.tine("monitor", each.id, "--once")
-    kept = [*project.repo.path.glob("experiments/*"), project.repo.path / "monitor.jsonl"]
+    (released := project.repo.path / "experiments").mkdir()
+    for n, each in enumerate(project.repo.experiments()):
+        (released / f"20260101T00000000000{n}-eval.json").write_text(json.dumps(each.results))
+    kept = [*released.iterdir(), project.repo.path / "monitor.jsonl"]
     assert sum(ADDRESS in path.read_text() for path in kept) == 2
     project.repo.erase(runs[0], 2)
     assert ADDRESS.encode() not in project.stored()
     assert sum("sam.heron" in path.read_text() for path in kept if path.exists()) == 2
+    assert ["sam.heron" in json.dumps(each.results) for each in project.repo.experiments()] == [True, True]
     assert len([*map(json.loads, kept[-1].read_text().splitlines())]) == 2
 
 

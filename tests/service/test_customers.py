@@ -96,7 +96,7 @@ def test_erasing_a_user_reaches_every_copy_and_spares_what_others_need(project, 
     assert done == plan | {"dry_run": False} and len(done["runs"]) == 4
     assert done["remains"] == [f"the file {path}, in a suite"]
     assert [word for word in (b"kettle", b"/customers/ann", b'"ann"') if word in project.stored()] == []
-    assert list((project / ".tine/experiments").iterdir()) == []
+    assert project.repo.experiments() == []
     assert project.repo.log() == [teapot] and project.repo.fsck().ok
     assert any("/tariff" in note for note in passes(project, teapot).findings)
 

@@ -86,6 +86,7 @@ def test_the_monitor_has_a_history(project, shop, view, visits):
 
 def test_a_broken_document_hides_no_other(project, support, view):
     project.tine("gate", "HEAD")
+    (project / ".tine/experiments").mkdir()
     for n, text in enumerate(["{", "[]", '{"experiment": "ab"}']):
         (project / f".tine/experiments/20260101T00000000000{n}-ab.json").write_text(text)
     viewer = view()

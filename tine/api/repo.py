@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from tine import settings
+from tine.api.experiments import Experiment, kept
 from tine.api.filters import condition, microseconds, query_of
 from tine.api.interop import Import, Place, export, import_files
 from tine.api.resolve import locate, resolve, resolve_many
@@ -23,7 +25,8 @@ from tine.objects.owners import owners_of
 from tine.signing.verify import Verification, verify_runs, verify_store
 from tine.store import outbox
 from tine.store.pack import write_pack
-from tine.store.retention import HELD, PROMOTED, Collection, collect
+from tine.store.retention import HELD, PROMOTED, Collection, collect, purge_if_due
+from tine.store.source import ObjectSource
 from tine.store.store import Batch, RefMove, Store, locate_store, now
 
 if TYPE_CHECKING:
@@ -63,11 +66,17 @@ class Repo:
 
     def get(self, name: Name = "HEAD") -> Run:
         """Return the one run that an id, a ref or a file names."""
-        return Run(self._store, *resolve(self._recovered(), _name(name)))
+        return self._handle(*resolve(self._recovered(), _name(name)))
 
     def runs(self, *names: Name) -> list[Run]:
         """Return the named runs. Unlike `get`, this also takes files of several runs, and folders of files."""
-        return [Run(self._store, *found) for name in names for found in resolve_many(self._recovered(), _name(name))]
+        return [self._handle(*found) for name in names for found in resolve_many(self._recovered(), _name(name))]
+
+    def _handle(self, source: ObjectSource, id_: str) -> Run:
+        run = Run(self._store, source, id_)
+        if run._record.experiment:
+            raise InputError(f"{short(id_)} is an experiment, not a run", f"`tine experiments {short(id_)}` shows it")
+        return run
 
     def log(
         self,
@@ -143,6 +152,29 @@ class Repo:
         run = record(self._recovered(), plan, words(command), name, app, output, harness, identity)
         return Run(self._store, self._store, run)
 
+    # Experiments
+
+    def experiments(self, name: str | None = None) -> list[Experiment]:
+        """List the experiments that the store keeps, or those of one name or id, newest first."""
+        return kept(self._store, name)
+
+    def experiment(self, name: str) -> Experiment:
+        """Return the newest experiment of a name, or the one whose id starts so."""
+        if found := self.experiments(name):
+            return found[0]
+        raise InputError(f"there is no experiment {name[:80]!r} here", "`tine experiments` lists them")
+
+    def remove_experiments(self, name: str) -> list[Experiment]:
+        """Delete the experiments of a name or an id, and none of their runs. The next gc removes their bytes."""
+        self.experiment(name)
+        found = self.experiments(name)
+        for each in found:
+            if each._links is None:
+                (self.path / "experiments" / f"{each.id}.json").unlink(missing_ok=True)
+            else:
+                self._store.write(partial(Batch.set_deleted, run=each.id, deleted=True))
+        return found
+
     # Files
 
     def pack(self, runs: Iterable[Run | Name], path: Name) -> list[Run]:
@@ -161,7 +193,8 @@ class Repo:
         if problems := verify_runs(source, ids).problems:
             raise IntegrityError(f"{path} is damaged: {problems[0]}", "get a fresh copy of the file")
         self._store.copy_from(source, ids, lambda batch: None)
-        return [Run(self._store, self._store, id_) for id_ in ids]
+        purge_if_due(self._store)
+        return [Run(self._store, self._store, id_) for id_ in ids if not source.run(id_).experiment]
 
     def import_files(self, *files: Place, format: str | None = None, name: str | None = None) -> Import:
         """Import other tools' files, folders of them, or binary streams. One bad file does not stop the others."""
@@ -222,7 +255,10 @@ class Repo:
         token: str | None = None,
         progress: "Progress | None" = None,
     ) -> "Transfer":
-        """Send runs to a remote, with the names that were given. HEAD sends all its run's names, and None sends all."""
+        """Send runs to a remote, with the names that were given. HEAD sends all its run's names, and None sends all.
+
+        An experiment goes along if all of its runs do. One that is named takes along those that the store has.
+        """
         from tine.remotes.push import push
 
         store, names = self._recovered(), None if runs is None else _listed(runs)
@@ -232,7 +268,7 @@ class Repo:
                 deleted = store.deleted()
                 everything = {run: store for run in reversed(store.newest_runs()) if run not in deleted}
                 return push(store, other, everything, refs, force, progress)
-            found = self._find(names)
+            found, experiments = self._with_experiments(names)
             for each in found:
                 each._take_background()
             sources = {run.id: run._objects.plain for run in found}
@@ -241,7 +277,23 @@ class Repo:
                     raise IntegrityError(f"{source.path} is damaged: {problems[0]}", "get a fresh copy of the file")
             head = store.ref("HEAD") if "HEAD" in names else None
             refs = {name: run for name, run in refs.items() if run in sources and (name in names or run == head)}
-            return push(store, other, sources, refs, force, progress)
+            return push(store, other, sources | dict.fromkeys(experiments, store), refs, force, progress)
+
+    def _with_experiments(self, names: Sequence[Run | Name]) -> tuple[list[Run], list[str]]:
+        """Return the runs and the experiments to push for these names. A run's name wins over an experiment's."""
+        runs, experiments, deleted = list[Run](), list[Experiment](), self._store.deleted()
+        for name in names:
+            try:
+                runs += self._find([name])
+            except InputError:
+                if not (named := [each for each in self.experiments(str(name)) if each._links is not None]):
+                    raise
+                experiments += named
+                quoted = {run for each in named for run in each.runs} - deleted
+                runs += map(self.get, filter(self._store.has_run, sorted(quoted)))
+        ids = {run.id for run in runs}
+        related = (Experiment(self._store, id_) for id_ in {e for run in ids for e in self._store.experiments_on(run)})
+        return runs, sorted(each.id for each in {*experiments, *(e for e in related if ids.issuperset(e.runs))})
 
     def pull(
         self,
@@ -255,7 +307,10 @@ class Repo:
         user: str | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> "Transfer":
-        """Get runs from a remote by name, id, session, user or tag, or else all. They earn no trust, and HEAD stays."""
+        """Get runs from a remote by name, id, session, user or tag, or else all. They earn no trust, and HEAD stays.
+
+        An experiment's name or id gets it with its runs.
+        """
         from tine.remotes.pull import pull
 
         names = patterns(names)

@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 from msgspec import UNSET
 
 from tine.api import results
+from tine.api.experiments import Experiment
 from tine.api.results import Check, Coverage, Edit, Outcome, Receipt, Replay, RerunError
 from tine.api.step import Step, numbered, total_cost
 from tine.errors import InputError, IntegrityError, RefusedError
@@ -192,6 +193,11 @@ class Run:
         from tine.engine.background import listed
 
         return listed(self._objects, self.id)
+
+    @property
+    def experiments(self) -> list[Experiment]:
+        """The experiments in its store that tried it or made it, newest first."""
+        return [Experiment(self._store, id_) for id_ in reversed(self._store.experiments_on(self.id))]
 
     @property
     def trusted(self) -> bool:

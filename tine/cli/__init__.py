@@ -35,7 +35,7 @@ _SECTIONS = {
     "Run an agent": [record.record, replay.replay, replay.check, replay.fork, replay.rerun, record.resume],
     "Look": [inspect.log, inspect.stats, inspect.show, inspect.diff, inspect.ui, inspect.reflog],
     "Test": [test.promote, test.label, test.gate, test.accept, test.evaluate, test.monitor],
-    "Experiment": [experiment.ab, experiment.fuzz, experiment.matrix, experiment.blame],
+    "Experiment": [experiment.ab, experiment.fuzz, experiment.matrix, experiment.blame, experiment.experiments],
     "Keep and check": [pack.pack, pack.unpack, pack.verify, pack.fsck],
     "Evidence": [audit.audit, audit.approve, sign.keygen, sign.sign, sign.prove],
     "Share and retain": [

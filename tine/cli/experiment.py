@@ -1,11 +1,11 @@
-"""`ab`, `fuzz`, `matrix` and `blame`, which vary something and say what difference it makes."""
+"""`ab`, `fuzz`, `matrix` and `blame`, which vary something and say what difference it makes, and `experiments`."""
 
 from typing import Any
 
 import click
 
-from tine.cli import options, runner, values
-from tine.cli.context import TakesCommand, command
+from tine.cli import options, report, runner, values
+from tine.cli.context import CliContext, TakesCommand, command
 from tine.cli.runner import ExperimentRunner
 from tine.errors import InputError
 
@@ -101,3 +101,38 @@ def blame(experiment: ExperimentRunner, bad: str, good: str, trials: int) -> int
       tine blame incident.tine --good golden/refund.tine
     """
     return int(bool(experiment.run("blame", bad, good, trials=trials).causes))
+
+
+@command()
+@click.argument("name", required=False)
+@click.argument("other", required=False)
+@click.option("--delete", is_flag=True, help="Delete the experiments of that name, and none of their runs.")
+def experiments(cli: CliContext, name: str | None, other: str | None, delete: bool) -> int:
+    """List the experiments that the store keeps, show one, or compare two.
+
+    NAME is what --name gave, or the start of an id. A comparison exits with 1 if any case fared otherwise.
+
+    \b
+    Examples:
+      tine experiments
+      tine experiments stricter
+      tine experiments baseline stricter
+    """
+    shown = report.kept_experiments
+    if delete and (name is None or other is not None):
+        raise InputError("--delete takes one name", "`tine experiments` lists them")
+    if name is None:
+        found = cli.repo.experiments()
+        cli.say(lambda: {"experiments": [*map(shown.entry, found)]}, shown.listing(found))
+    elif delete:
+        found = cli.repo.remove_experiments(name)
+        lines = [f"Deleted {report.text.counted(len(found), 'experiment')}"]
+        cli.say(lambda: {"experiments": [*map(shown.entry, found)]}, lines)
+    elif other is None:
+        results, found = cli.repo.experiment(name).results, cli.repo.experiments(name)
+        cli.say(lambda: {"experiments": [*map(shown.entry, found)], "results": results}, shown.show(found))
+    else:
+        result = cli.repo.experiment(name).compare(cli.repo.experiment(other))
+        cli.say(lambda: shown.comparison_document(result), shown.comparison(result))
+        return int(not result.same)
+    return 0

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tine.report import documents as documents
     from tine.report import experiment_files as experiment_files
     from tine.report import experiments as experiments
+    from tine.report import kept_experiments as kept_experiments
     from tine.report import pages as pages
     from tine.report import runs as runs
     from tine.report import text as text

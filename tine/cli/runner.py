@@ -18,6 +18,7 @@ forbid = click.option(
     "--forbid", metavar="CLASS,...", help="The classes that fail. Default: all but identical and same-outcome."
 )
 
+_NAMED = (click.option("--name", metavar="NAME", help="Keep the experiment under this name."),)
 _ALWAYS = (
     click.option("-j", "--workers", type=click.IntRange(1), metavar="K", help="How many run at once."),
     click.option("--executor", metavar="dask://HOST:PORT", help="Run them on a Dask cluster."),
@@ -49,7 +50,7 @@ _SUMMARIES = (
 _NAMES = (
     *("workers", "executor", "timeout", "dry_run", "csv", "html", "harness", "trust", "command"),
     *("scorer", "condition", "judge", "max_cost", "fresh", "stub", "runs", "app", "since", "junit", "markdown"),
-    "owner",
+    *("owner", "name"),
 )
 
 
@@ -84,12 +85,14 @@ class ExperimentRunner:
         if self._flags["html"]:
             report.pages.environment()  # A missing extra or a wrong path must fail before anything is paid for.
         self._write(csv=bytes, junit=bytes, markdown=bytes, html=bytes)
-        result = experiment(*arguments, **given, progress=_draw)
+        if kind == "monitor":  # It has a history of its own.
+            result, kept = experiment(*arguments, **given, progress=_draw), None
+        else:
+            result, kept = tine.keep(experiment, *arguments, **given, name=self._flags["name"], progress=_draw)
         status_line()
         document = files.document(kind, result)
         _, lines = report.experiments.KINDS[type(result)]
-        self._cli.say(lambda: document, lines(result))
-        files.keep(self._cli.repo.path, document)
+        self._cli.say(lambda: document | ({"id": kept.id} if kept else {}), lines(result))
         self._write(junit=lambda: files.junit(kind, result), markdown=lambda: files.markdown(kind, result))
         self._write(csv=lambda: files.csv(document))
         options.write_page(self._flags["html"] or None, result, repo=self._cli.repo, history=given.get("history"))
@@ -127,9 +130,11 @@ class ExperimentRunner:
                 write_whole(self._flags[flag], make())
 
 
-def flags(*, live: bool = True, many: bool = True, summaries: bool = False) -> Callable[[Decorated], Decorated]:
+def flags(
+    *, live: bool = True, many: bool = True, summaries: bool = False, named: bool = True
+) -> Callable[[Decorated], Decorated]:
     """Add the shared flags to a command, which gets an `ExperimentRunner` in place of them and of its context."""
-    groups = ((_CHOOSING, many), (_SUMMARIES, summaries), (_LIVE, live), (_ALWAYS, True))
+    groups = ((_CHOOSING, many), (_SUMMARIES, summaries), (_LIVE, live), (_NAMED, named), (_ALWAYS, True))
 
     def decorate(function: Decorated) -> Decorated:
         @wraps(function)

@@ -113,7 +113,7 @@ def evaluate(experiment: ExperimentRunner, at: int | None, edits: dict[str, Any]
 )
 @click.option("--webhook", metavar="URL", help="POST new alerts there, as JSON.")
 @click.option("--history", metavar="FILE", help="Default: monitor.jsonl in the store.")
-@runner.flags()
+@runner.flags(named=False)
 def monitor(experiment: ExperimentRunner, at: int | None, once: bool, every: str, **given: Any) -> int:
     """Rerun a suite on a schedule, and alert when the model changes.
 

@@ -14,7 +14,8 @@ from tine.objects.codec import decode, encode
 from tine.objects.ids import Id, short
 from tine.objects.model import Note, RunRecord, Step
 from tine.providers import provider_of
-from tine.store.retention import HELD, UNPURGED, purge
+from tine.store.batch import UNPURGED
+from tine.store.retention import HELD, purge
 from tine.store.source import ERASED, ERASURE, NO_PAYLOAD, ObjectSource, erased_by
 from tine.store.store import Batch, Store, now
 

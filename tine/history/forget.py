@@ -42,8 +42,8 @@ Draws = Callable[[Id], Sequence[Step] | None]
 
 
 def is_forgotten(store: Store, run: RunRecord) -> bool:
-    times = (time for each in owners_of(run.identity) for time in store.facts(FORGOTTEN + each).values())
-    return any(run.created <= int(time) for time in times)
+    owners = run.experiment.owners if run.experiment else dict.fromkeys(owners_of(run.identity), run.created)
+    return any(owners[each] <= int(time) for each in owners for time in store.facts(FORGOTTEN + each).values())
 
 
 class Forgetting:
@@ -82,6 +82,7 @@ class Forgetting:
     def _write(self, batch: Batch, reason: str | None) -> None:
         for owner in self.owners:
             batch.set_fact(FORGOTTEN + owner, str(self._until))
+            batch.erase_experiments(owner, self._until)
         for start_up, steps in self._kept.items():
             batch.set_fact(KEPT + _keep(batch, start_up, steps), "")
         for run, blobs in self._notes.items():
@@ -92,6 +93,7 @@ class Forgetting:
                 batch.drop_ref(name)
         for run in self.runs:
             batch.set_deleted(run, True)
+            batch.erase_experiments(run)
 
     def _choose(self) -> None:
         """Take the owner's runs, the rest of their conversations, and unrecorded requests that name them."""

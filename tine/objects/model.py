@@ -24,6 +24,7 @@ UNKNOWN_MODEL = "unknown model API"  # the boundary of an HTTP step that looks l
 RESUMED = "resumed"  # the kind of the note that a run gets once it has been continued
 # A run that is only background begins in one of these ways. The second is also the kind of the note that carries it.
 SET_UP, BACKGROUND = "set-up", "background"
+EXPERIMENT = "experiment"  # A run that only holds an experiment begins so.
 _LASTING = {  # By kind, the effects that a program does once, and whose outcome it keeps.
     "file": re.compile("(pragma|create) "),
     "http": re.compile(r"POST .*(token|auth|login|sign-?in|session)[^/]*/?$", re.IGNORECASE),
@@ -243,6 +244,14 @@ class Outcome(Value, frozen=True):
     result: Id | None = None  # what the entry returned, as JSON
 
 
+class ExperimentRecord(Value, frozen=True):
+    """What an experiment quotes. It goes when one of these runs loses a payload, or one of these owners is erased."""
+
+    kind: str
+    runs: dict[Id, list[Id]] = field(default_factory=dict)  # each with the erasure notes that it had already
+    owners: dict[Id, Time] = field(default_factory=dict)  # each session and user, with the time of their first run
+
+
 class RunRecord(Value, frozen=True):
     status: Status
     created: Time
@@ -258,6 +267,7 @@ class RunRecord(Value, frozen=True):
     edits: Sequence[Edit] = ()
     links: dict[str, Id] = field(default_factory=dict)
     identity: Identity | None = None
+    experiment: ExperimentRecord | None = None
 
     def __post_init__(self) -> None:
         """Check all ids at once, since matching each to the pattern would be nine tenths of reading a long run."""

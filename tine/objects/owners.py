@@ -6,6 +6,7 @@ from tine.objects.codec import escape_surrogates
 from tine.objects.ids import Id, digest
 from tine.objects.model import Identity
 
+NAME_TAG = "tine.experiment"  # An experiment's name is a tag, so that a remote can find it.
 _HIDDEN = "hidden-"
 
 
@@ -23,6 +24,11 @@ def owner(kind: str, value: str) -> Id:
     """Return the hash by which a remote knows a session, a user or a tag."""
     is_hidden = value.startswith(_HIDDEN) and len(value) == len(_HIDDEN) + 32
     return digest("key", f"{kind} {value if is_hidden else pseudonym(value)}".encode()).hex()
+
+
+def quoting(subject: Id) -> Id:
+    """Return the hash under which the experiments that quote a run, a session or a user are listed."""
+    return digest("key", f"quotes {subject}".encode()).hex()
 
 
 def owners_of(identity: Identity | None) -> list[Id]:

@@ -34,6 +34,7 @@ class Transfer:
     refs: dict[str, Id] = field(default_factory=dict)  # those that moved
     ahead: list[str] = field(default_factory=list)  # names that a pull left alone, because only this side has moved
     bytes: int = 0
+    experiments: list[Id] = field(default_factory=list)  # those that moved
 
 
 class Remote(ABC):

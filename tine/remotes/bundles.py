@@ -81,6 +81,8 @@ def accept(store: Store, source: ObjectSource, run: Id) -> None:
     if problems := verify_runs(source, [run]).problems:
         raise IntegrityError(f"what arrived is damaged: {problems[0]}", _PUSH_AGAIN)
     store.copy_from(source, [run], lambda batch: None)
+    if not store.has_run(run):  # It is an experiment that quotes what has been erased here.
+        return
     known = store.note_ids(run)
     erasures = [note for note, erases in travelling_notes(source, run).items() if erases and note not in known]
     for note in erasures:

@@ -4,7 +4,7 @@ tine-remote                          the format version
 runs/RUN/CHECKSUM.pack or .thin      the run, whole or built on its parent
 runs/RUN/NOTE.note or .erasure
 runs/RUN/OTHER.kin                   empty: OTHER is its parent or its child
-owners/HASH/RUN.TIME                 empty: the run of this time belongs to that session or user
+owners/HASH/RUN.TIME                 empty: the run of this time belongs to that session or user, or quotes them
 refs/HASH/NUMBER/ref                 each value that a name has had; whoever creates the next number has moved it
 refs/HASH/NUMBER/RUN                 empty: that value again, so that a listing tells it
 """
@@ -23,6 +23,7 @@ from tempfile import TemporaryDirectory
 from tine.errors import InputError, IntegrityError
 from tine.objects.codec import Value, decode, encode
 from tine.objects.ids import Id, digest, short
+from tine.objects.owners import quoting
 from tine.remotes.base import Remote, Survey, conflict, unreachable
 from tine.remotes.bundles import RunBundle, accept, note_pack, open_pack, run_pack, travelling_notes
 from tine.remotes.pull import Fetcher
@@ -129,6 +130,10 @@ class FileRemote(Remote):
         return sorted(self.survey(listed, []).runs) if listed else []
 
     def forget(self, owner: Id, until: int) -> None:
+        self._delete_listed(quoting(owner), until)
+        self._delete_listed(owner, until)
+
+    def _delete_listed(self, owner: Id, until: int) -> None:
         """The list of the owner's runs goes last, so that after a kill this can be done again."""
         listed = [name for name in self._folders("owners", [owner]).get(owner, []) if int(name[65:]) <= until]
         if not (runs := {name[:64] for name in listed}):
@@ -210,6 +215,8 @@ class FileRemote(Remote):
             Fetcher(copy, self, None, {}).fetch(family)
             accept(copy, RunBundle(copy, run, {note: open_pack(run, pack)}), run)
             for each in family:
+                if copy.erased(each):
+                    self._delete_listed(quoting(each), 0)
                 for id_, erases in travelling_notes(copy, each).items():
                     if id_ != note and (erases or copy.note(id_).links):
                         self.put(_note_key(each, id_, erases), note_pack(copy, each, id_))

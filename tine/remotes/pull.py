@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tine.errors import InputError, IntegrityError
 from tine.objects.ids import Id, only_match, short
 from tine.objects.model import BACKGROUND
+from tine.objects.owners import NAME_TAG, owner
 from tine.remotes.base import AgreedRefs, Progress, Remote, Transfer, conflict
 from tine.remotes.bundles import RunBundle, accept, open_pack
 from tine.store.batch import is_ref
@@ -25,14 +26,14 @@ def pull(
 ) -> Transfer:
     remote.check_exists()
     if owners:
-        names = [*names, *sorted(set.intersection(*(set(remote.owned_by(owner)) for owner in owners)))]
+        names = [*names, *sorted(set.intersection(*(set(remote.owned_by(each)) for each in owners)))]
         if not names:
             raise InputError(f"{remote.url} has no run of that session, user or tag", "check how it is spelled")
     survey = remote.survey([], [*filter(is_ref, names)]) if names else remote.survey(None, None)
     refs = {name: run for name, run in survey.refs.items() if name in names or not (names or name.startswith(HELD))}
     if bad := [name for name in refs if not is_ref(name) or name == "HEAD"]:
         raise IntegrityError(f"the remote has a ref named {bad[0][:80]!r}, which no run can have", "remove it there")
-    named = [refs.get(name) or _by_id(remote, name) for name in names]
+    named = [run for name in names for run in ([refs[name]] if name in refs else _find(remote, name))]
     runs = list(dict.fromkeys(named or [*survey.runs, *refs.values()]))
     seen, here = AgreedRefs(store, remote), store.refs()
     differing = {name: run for name, run in refs.items() if here.get(name, run) != run and not force}
@@ -43,6 +44,11 @@ def pull(
     fetcher = Fetcher(store, remote, progress, survey.runs)
     fetcher.fetch(runs)
     runs, refs = [*filter(store.has_run, runs)], {name: run for name, run in refs.items() if store.has_run(run)}
+    experiments = {run: record for run in runs if (record := store.run(run).experiment)}
+    if names and (quoted := sorted({run for record in experiments.values() for run in record.runs})):
+        fetcher.fetch(quoted := [*remote.survey(quoted, []).runs])
+        runs = list(dict.fromkeys([*runs, *filter(store.has_run, quoted)]))
+    runs = [run for run in runs if run not in experiments]
     warm = {
         warm.start_up for run in runs if (warm := store.run(run).manifest.warm) and not notes_of(store, run, BACKGROUND)
     }
@@ -53,20 +59,24 @@ def pull(
     def move(batch: Batch) -> None:
         for name, run in moves.items():
             batch.move_ref(name, here.get(name), run, f"pull from {remote.url}")
-        for run in runs:
+        for run in (*runs, *filter(batch.has, experiments)):
             batch.set_deleted(run, False)
         seen.note(batch, refs.items())
 
-    if runs:
+    if runs or experiments:
         store.write(move)
     moved = fetcher.moved
     moved.runs, moved.refs, moved.ahead = runs, moves, ahead
+    moved.experiments = [run for run in moved.new_runs if run in experiments and store.has_run(run)]
+    moved.new_runs = [run for run in moved.new_runs if run not in experiments and store.has_run(run)]
     return moved
 
 
-def _by_id(remote: Remote, name: str) -> Id:
+def _find(remote: Remote, name: str) -> list[Id]:
+    """Return the one run whose id starts so, or else the experiments of that name."""
     found = remote.find(name.lower()) if re.fullmatch("[0-9a-f]{4,64}", name.lower()) else []
-    return only_match(found, name, f"on {remote.url}", hint="`tine remote show REMOTE` lists its names")
+    named = remote.owned_by(owner(f"tag {NAME_TAG}", name)) if is_ref(name) and not found else []
+    return named or [only_match(found, name, f"on {remote.url}", hint="`tine remote show REMOTE` lists its names")]
 
 
 class _NeedsBase(Exception):

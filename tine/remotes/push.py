@@ -7,7 +7,8 @@ from functools import partial
 from tine.errors import RefusedError
 from tine.history.forget import FORGOTTEN, KEPT
 from tine.objects.ids import Id, short
-from tine.objects.owners import owners_of
+from tine.objects.model import ExperimentRecord
+from tine.objects.owners import owners_of, quoting
 from tine.remotes.base import AgreedRefs, Progress, Remote, Transfer, conflict
 from tine.remotes.bundles import note_pack, run_pack, travelling_notes
 from tine.store.source import ObjectSource
@@ -23,7 +24,8 @@ def push(
     progress: Progress | None = None,
 ) -> Transfer:
     _pass_on_erasures(store, remote)
-    sender = _Sender(store, remote, runs)
+    experiments = {id_: record for id_, source in runs.items() if (record := source.run(id_).experiment)}
+    sender = _Sender(store, remote, {id_: source for id_, source in runs.items() if id_ not in experiments})
     survey = remote.survey(sender.first_questions, list(refs))
     seen = AgreedRefs(store, remote)
     moves = {name: run for name, run in refs.items() if survey.refs.get(name) != run}
@@ -31,6 +33,9 @@ def push(
         if not force and survey.refs.get(name) not in (None, seen.refs.get(name)):
             raise conflict(name, run, survey.refs[name])
     moved = sender.send(survey.runs, progress)
+    if experiments:
+        sent = _push_experiments(store, remote, experiments)
+        moved.experiments, moved.bytes = sent.new_runs, moved.bytes + sent.bytes
     try:
         for name, run in moves.items():
             remote.move_ref(name, survey.refs.get(name), run)
@@ -40,6 +45,20 @@ def push(
         if any(seen.refs.get(name) != run for name, run in agreed):
             store.write(lambda batch: seen.note(batch, agreed))
     return moved
+
+
+def _push_experiments(store: Store, remote: Remote, experiments: Mapping[Id, ExperimentRecord]) -> Transfer:
+    """Send those that are new there, unless one of their runs has had an erasure there that is unknown here."""
+    there = remote.survey([*experiments], []).runs
+    new = {id_: experiment for id_, experiment in experiments.items() if id_ not in there}
+    quoted = sorted({run for experiment in new.values() for run in experiment.runs})
+    notes = remote.survey(quoted, []).runs if quoted else {}
+    unknown = {run: {note for note in notes[run] if notes[run][note]} - {*store.note_ids(run)} for run in notes}
+    sound = [id_ for id_ in new if all(unknown.get(run, set()) <= {*known} for run, known in new[id_].runs.items())]
+    for id_ in sound:
+        for subject, time in (dict.fromkeys(new[id_].runs, 0) | new[id_].owners).items():
+            remote.list_under(id_, time, [quoting(subject)])
+    return _Sender(store, remote, dict.fromkeys(sound, store)).send({}, None)
 
 
 def _pass_on_erasures(store: Store, remote: Remote) -> None:

@@ -86,6 +86,7 @@ def show(run: Run) -> Json:
         "coverage": coverage(run),
         "outcome": asdict(run.outcome),
         "manifest": manifest,
+        "experiments": [{"id": each.id, "name": each.name, "kind": each.kind} for each in run.experiments],
     }
 
 
@@ -127,7 +128,7 @@ def _effect(step: Step) -> Json:
     return {"n": step.n, "kind": step.kind, "name": step.name, "performed": step.origin == "live"} | _source(step)
 
 
-def _changes(changes: Iterable[Change]) -> list[Json]:
+def differences(changes: Iterable[Change]) -> list[Json]:
     return [{"path": change.path, "text": str(change), "parts": change.parts} for change in changes]
 
 
@@ -140,7 +141,7 @@ def divergence(found: "Divergence | None") -> Json | None:
         "site": found.site,
         "cause": found.cause,
         "changed": [asdict(changed) for changed in found.changed],
-        "diff": _changes(found.diff),
+        "diff": differences(found.diff),
         "hint": found.hint or None,
     }
 
@@ -185,8 +186,8 @@ def diff(result: Diff) -> Json:
         "shared": result.shared,
         "a": side(result.a),
         "b": side(result.b),
-        "steps": [vars(step) | {"changes": _changes(step.changes)} for step in result.steps],
-        "outcome": _changes(result.outcome),
+        "steps": [vars(step) | {"changes": differences(step.changes)} for step in result.steps],
+        "outcome": differences(result.outcome),
     }
 
 

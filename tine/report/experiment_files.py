@@ -1,11 +1,9 @@
-"""The results of experiments for programs, as JSON, JUnit XML, Markdown and CSV, and those that a store keeps."""
+"""The results of experiments for programs, as JSON, JUnit XML, Markdown and CSV."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -13,22 +11,17 @@ from xml.etree import ElementTree
 import click
 
 from tine.api import Run
+from tine.api.experiments import trials_in
 from tine.engine.divergence import Divergence
-from tine.errors import InputError
 from tine.experiments.gate import Gate
 from tine.experiments.monitor import read_history
 from tine.experiments.trials import Result
 from tine.interop.tables import csv_bytes
 from tine.report import documents, experiments, verdicts
 from tine.report.text import one_line, safe
-from tine.store.store import Store
-from tine.store.text_files import write_whole
 
 _COLUMNS = ("trial", "class", "outcome", "expected", "score", "first_difference", "rerun", "reason")
 _CSV_HEADER = ("name", "run", "group", *_COLUMNS)
-_FOLDER = "experiments"
-_TIME = "%Y%m%dT%H%M%S%f"
-_NAME = re.compile(r"\d{8}T\d{12}-[a-z]+")
 
 
 def document(kind: str, result: object) -> dict[str, Any]:
@@ -53,21 +46,8 @@ def _plain(value: Any) -> Any:
 
 
 def csv(document: dict[str, Any]) -> bytes:
-    trials = trials_in(document, ("results", "result", "a", "b", "cells", "control", "variants"))
+    trials = trials_in(document)
     return csv_bytes(_CSV_HEADER, ([trial[column] for column in _CSV_HEADER] for trial in trials))
-
-
-def trials_in(found: Any, keys: Sequence[str], group: str = "") -> Iterator[dict[str, Any]]:
-    """Yield each trial under these keys of a document, with the side, cell or variant that is its `group`."""
-    if isinstance(found, list):
-        for item in found:
-            yield from trials_in(item, keys, group)
-    elif isinstance(found, dict) and "class" in found:
-        yield found | {"group": group}
-    elif isinstance(found, dict):
-        label = next((found[key] for key in ("edits", "levels", "value") if key in found), None)
-        group = group if label is None else json.dumps(label, ensure_ascii=False)
-        yield from trials_in([found.get(key) for key in keys], keys, group)
 
 
 def _explanation(result: Result) -> str:
@@ -107,29 +87,6 @@ def markdown(kind: str, result: Gate) -> bytes:
         first = f"; {row.divergence.diff[0]}" if row.divergence and row.divergence.diff else ""
         lines.append(f"| {code(row.name)} | {row.class_} | {code(experiments.detail(row) + first)} |")
     return "\n".join([*lines, ""]).encode()
-
-
-def keep(store: Path, document: dict[str, Any]) -> None:
-    """Save a result in the store's folder, for the viewer. The monitor has its own history."""
-    if Store(store).exists and document["experiment"] != "monitor":
-        with suppress(OSError, InputError):
-            (store / _FOLDER).mkdir(exist_ok=True)
-            name = f"{datetime.now(UTC):{_TIME}}-{document['experiment']}.json"
-            write_whole(store / _FOLDER / name, json.dumps(document).encode())
-
-
-def kept_names(store: Path) -> list[str]:
-    """List the saved results, newest first."""
-    return sorted(filter(_NAME.fullmatch, (path.stem for path in store.glob(f"{_FOLDER}/*.json"))), reverse=True)
-
-
-def read_kept(store: Path, name: str) -> dict[str, Any] | None:
-    """Return a saved result with the `time` in its name, or None if it is absent or unreadable."""
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        if _NAME.fullmatch(name):
-            time = datetime.strptime(name.partition("-")[0], _TIME).replace(tzinfo=UTC)
-            return {**json.loads((store / _FOLDER / f"{name}.json").read_bytes()), "time": time.isoformat()}
-    return None
 
 
 def monitor_checks(history: Path) -> list[dict[str, Any]]:

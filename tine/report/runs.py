@@ -182,6 +182,7 @@ def show(run: Run) -> Iterator[str]:
     facts = {label: text and one_line(text) for label, text in named.items()} | {
         "from": run.parent and _lineage(run),
         "root": run.root,
+        "tried in": one_line(", ".join(f"{each.kind} {each.name}" for each in run.experiments), 200),
     }
     yield from (labelled(label, text) for label, text in facts.items() if text)
     advice = "" if prices_installed() or run.cost is not None else dim(f" ({INSTALL_HINT})")

@@ -30,7 +30,8 @@ def transfer_document(moved: "Transfer") -> Json:
 def transfer(verb: str, moved: "Transfer") -> Iterator[str]:
     if moved.bytes:
         notes = f" and {counted(moved.new_notes, 'note')}" if moved.new_notes else ""
-        yield f"{verb} {counted(len(moved.new_runs), 'run')}{notes}: {size(moved.bytes)}"
+        experiments = f", with {counted(len(moved.experiments), 'experiment')}" if moved.experiments else ""
+        yield f"{verb} {counted(len(moved.new_runs), 'run')}{notes}{experiments}: {size(moved.bytes)}"
     elif not moved.refs:
         yield "Nothing is new."
     named = set(moved.refs.values())
@@ -47,7 +48,8 @@ def collection_document(result: "Collection") -> Json:
 def collection(result: "Collection") -> Iterator[str]:
     verb, about = ("Would remove", "about ") if result.dry_run else ("Removed", "")
     sizes = f"{size(result.bytes_before)} to {about}{size(result.bytes_after)}"
-    yield f"{verb} {counted(len(result.removed), 'run')}, taking the store from {sizes}"
+    experiments = f" and {counted(len(result.experiments), 'experiment')}" if result.experiments else ""
+    yield f"{verb} {counted(len(result.removed), 'run')}{experiments}, taking the store from {sizes}"
     yield from _some([f"  {run_id(run)}" for run in result.removed])
     yield from _some([labelled("kept", f"{run_id(run)}: {one_line(why)}") for run, why in result.spared.items()])
 

@@ -9,7 +9,8 @@ import msgspec
 from tine.errors import InputError, IntegrityError, RefusedError
 from tine.objects.codec import Value, decode, encode
 from tine.objects.ids import Id, ObjectType, digest, object_id, short
-from tine.objects.model import BACKGROUND, SET_UP, Identity, Note, RunRecord, Step, may_be_remembered
+from tine.objects.model import BACKGROUND, EXPERIMENT, SET_UP, Identity, Note, RunRecord, Step, may_be_remembered
+from tine.objects.owners import quoting
 from tine.store.database import Transaction
 from tine.store.journal import now
 from tine.store.records import Records
@@ -17,6 +18,7 @@ from tine.store.source import ERASURE, NO_PAYLOAD, ObjectSource, erased_by
 
 _REF = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", re.ASCII)
 TRUSTED = b"t"
+UNPURGED = "unpurged/"  # the facts that name something erased whose bytes are still in the file
 PIN_SLACK = 2_000_000  # a pin is renewed when it is this many microseconds old
 
 
@@ -27,7 +29,7 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     status: str
     outcome: str | None  # the id of the blob
     models: list[str]
-    background: str = ""  # how it begins, if it is only the background of other runs
+    background: str = ""  # how it begins, if it is only the background of other runs, or an experiment on them
     start_up: str | None = None
     identity: Identity | None = None
 
@@ -66,6 +68,7 @@ def summarise(source: ObjectSource, run: RunRecord) -> Summary:
 
 def _summary(run: RunRecord, models: list[str]) -> Summary:
     background = run.manifest.begins if run.manifest.begins in (SET_UP, BACKGROUND) else ""
+    background = EXPERIMENT if run.experiment else background
     start_up = run.manifest.warm.start_up if run.manifest.warm else None
     return Summary(run.app, run.status, run.outcome.label, models, background, start_up, run.identity)
 
@@ -146,6 +149,29 @@ class Batch(ObjectSource):
     def was_erased(self, step: Step) -> bool:
         return any(self._txn.get("erased", mark) is not None for mark in payload_marks(step))
 
+    def experiments_on(self, subject: Id) -> list[Id]:
+        """Return the experiments that quote a run, a session or a user, oldest first, deleted ones too."""
+        return [id_.hex() for _, id_ in self._txn.scan("memo", bytes.fromhex(quoting(subject))) if self.has(id_.hex())]
+
+    def has_erased_from(self, run: RunRecord) -> bool:
+        """Return whether this is an experiment that quotes a run which has lost a payload since."""
+        quoted = run.experiment.runs if run.experiment else {}
+        news = (note for id_, known in quoted.items() for note in self.note_ids(id_) if note not in known)
+        return any(erased_by(self.note(note)) for note in news)
+
+    def erase_experiments(self, subject: Id, until: int | None = None) -> None:
+        """Delete the experiments that quote a run, or an owner's runs up to a time. The next purge takes them."""
+        for id_ in self.experiments_on(subject):
+            experiment = self.run(id_).experiment
+            if until is None or (experiment and experiment.owners.get(subject, 0) <= until):
+                self._erase_experiment(id_)
+
+    def _erase_experiment(self, id_: Id) -> None:
+        self.set_deleted(id_, True)
+        self.set_fact(UNPURGED + id_, "")
+        for name in [name for name, run in self.refs().items() if run == id_]:
+            self.drop_ref(name)
+
     def set_fact(self, key: str, value: str | None) -> None:
         """Store a small fact, such as a remote's address. None deletes it."""
         self._txn.set("meta", key.encode(), None if value is None else value.encode())
@@ -195,6 +221,8 @@ class Batch(ObjectSource):
                 self._index_background(id_, run)
         self._txn.put("runs", bytes.fromhex(id_))
         self._txn.put("timeline", timeline_key(id_, run), encode(summary))
+        for subject in (*run.experiment.runs, *run.experiment.owners) if run.experiment else ():
+            self._txn.put("memo", bytes.fromhex(quoting(subject)) + timeline_key(id_, run), bytes.fromhex(id_))
 
     def _index_background(self, id_: Id, run: RunRecord) -> None:
         if start_up := run.manifest.warm and run.manifest.warm.start_up:
@@ -209,6 +237,9 @@ class Batch(ObjectSource):
         self._txn.put("notes", bytes.fromhex(note.run + id_))
         if note.kind != ERASURE:
             return
+        for experiment in self.experiments_on(note.run):
+            if self.has_erased_from(self.run(experiment)):
+                self._erase_experiment(experiment)
         gone = set(erased_by(note))
         for n, step in enumerate(self.steps(self.run(note.run)), 1):
             if any(blob in gone for _, blob in step.blobs()):
@@ -221,6 +252,8 @@ class Batch(ObjectSource):
 def admit(batch: Batch, source: ObjectSource, id_: Id) -> None:
     """Add a run from elsewhere, without what was erased here, and without erasing anything here."""
     run, notes = source.run(id_), source.note_ids(id_)
+    if batch.has_erased_from(run):
+        return
     if run.base:
         admit(batch, source, run.base)
     withheld: list[Id] = []

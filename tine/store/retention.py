@@ -17,8 +17,9 @@ from typing import Any
 
 from tine.errors import IntegrityError
 from tine.objects.ids import OBJECT_TYPES, Id
-from tine.objects.model import SET_UP
-from tine.store.batch import PIN_SLACK, Batch, is_given, timeline_key
+from tine.objects.model import EXPERIMENT, SET_UP
+from tine.objects.owners import NAME_TAG
+from tine.store.batch import PIN_SLACK, UNPURGED, Batch, is_given, timeline_key
 from tine.store.compaction import compact
 from tine.store.database import Transaction, locked
 from tine.store.journal import now, oldest_start, runs_in_use
@@ -28,7 +29,6 @@ from tine.store.source import ERASED, erased_by
 from tine.store.store import Store
 
 HELD, PROMOTED = "held/", "promoted/"  # the refs that keep a run from being deleted
-UNPURGED = "unpurged/"  # the facts that name an erasure from elsewhere whose bytes are still in the file
 
 # What a compacted file spends beyond its records. Each is a little high, so that the estimate is.
 _PAGE = 4096
@@ -48,6 +48,7 @@ class Collection:
     bytes_before: int
     bytes_after: int  # in a dry run, an estimate
     dry_run: bool
+    experiments: Sequence[Id] = ()  # those that were removed, or would be
 
 
 def collect(store: Store, before: int = 0, max_size: int | None = None, dry_run: bool = False) -> Collection:
@@ -57,14 +58,14 @@ def collect(store: Store, before: int = 0, max_size: int | None = None, dry_run:
     size = _size(store)
     if dry_run:
         choice = _Selection(store, before, max_size, weigh=True)
-        return Collection(choice.chosen, choice.spared, size, min(size, choice.size), dry_run=True)
+        return Collection(choice.chosen, choice.spared, size, min(size, choice.size), True, choice.experiments)
     with locked(store.path / "tine-format", fcntl.LOCK_EX):
         sweep = Sweep(store)
         choice = _Selection(store, before, max_size, weigh=max_size is not None)
-        removed = sweep.remove_runs(choice.chosen)
-        _give_back(store, sweep, removed)
+        removed, experiments = sweep.remove_runs(choice.chosen), sweep.remove_runs(choice.experiments)
+        _give_back(store, sweep, [*removed, *experiments])
     late = dict.fromkeys(set(choice.chosen) - set(removed), "in use")
-    return Collection(removed, choice.spared | late, size, _size(store), dry_run=False)
+    return Collection(removed, choice.spared | late, size, _size(store), dry_run=False, experiments=experiments)
 
 
 def purge(store: Store) -> None:
@@ -92,6 +93,7 @@ def purge_if_due(store: Store) -> None:
 
 def _give_back(store: Store, sweep: "Sweep", removed: Sequence[Id] = ()) -> None:
     due = store.facts(UNPURGED)
+    sweep.remove_runs([id_ for id_ in due if store.is_deleted(id_)])  # These are experiments that an erasure reached.
     if due or removed:
         store.drop_index()
     _forget_results(store, cache(lambda run: store.has_run(run) and bool(store.erased(run))))
@@ -102,7 +104,7 @@ def _give_back(store: Store, sweep: "Sweep", removed: Sequence[Id] = ()) -> None
 
 
 def _forget_results(store: Store, has_lost: Callable[[Id], bool]) -> None:
-    """Experiments quote outcomes. Delete each result that names an erased run, and blank the monitor's quotes."""
+    """Delete each of the first release's results that names an erased run, and blank the monitor's quotes."""
 
     def names_one(text: str) -> bool:
         return any(map(has_lost, re.findall("[0-9a-f]{64}", text)))
@@ -147,7 +149,13 @@ class _Selection:
         summaries = {key[8:].hex(): summary for key, summary in timeline}
         reasons = dict.fromkeys(waiting_runs(store), "not pushed yet")
         reasons |= {run: f"named {name}" for name, run in store.refs().items() if is_given(name)}
-        deleted, kept, asked = store.deleted(), reasons.keys() & runs.keys(), []
+        deleted = store.deleted()
+        experiments = {run: summary for run, summary in summaries.items() if summary.background == EXPERIMENT}
+        # Only the newest experiment of a name is spared, as only one run has a name.
+        named = ((s.identity.tags.get(NAME_TAG), run) for run, s in reversed(experiments.items()) if s.identity)
+        newest = {name: run for name, run in named if run not in deleted}
+        reasons |= {run: f"the experiment {name}" for name, run in newest.items()}
+        kept, asked = reasons.keys() & runs.keys(), []
         for run in kept:
             self._keep(run)
         full = max_size is not None and self.size > max_size
@@ -167,7 +175,9 @@ class _Selection:
             if summary.background == SET_UP and (summary.start_up or run) in in_use:
                 reasons.setdefault(run, "the set-up of a service whose runs stay")
         self.spared = {run: reasons[run] for run in asked if run in reasons}
-        self.chosen = sorted((run for run in asked if run not in reasons), key=lambda run: runs[run][1] != "forked")
+        going = sorted((run for run in asked if run not in reasons), key=lambda run: runs[run][1] != "forked")
+        self.chosen = [run for run in going if run not in experiments]
+        self.experiments = [run for run in going if run in experiments]
 
     def _keep(self, run: Id, max_size: int | None = None) -> bool:
         """Add a run's size to the total if it fits, and return whether it does."""

@@ -181,6 +181,10 @@ class Store(ObjectSource):
         """Return whether any call of a process is here for a replay to draw on."""
         return self._read(lambda txn: any(txn.scan("memo", seen_key(start_up, ""))), False)
 
+    def experiments_on(self, run: Id) -> list[Id]:
+        found: list[Id] = self._read(lambda txn: Batch(txn, self._records).experiments_on(run), [])
+        return [id_ for id_ in found if not self.is_deleted(id_)]
+
     def remembered(self, key: str) -> Id | None:
         run = self._read(lambda txn: txn.get("memo", digest("key", key.encode())), None)
         return run.hex() if run else None

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any
 
 from tine.api import Diff
+from tine.api.experiments import trials_in
 from tine.experiments.scoring import canonical
 from tine.history.changes import changes
-from tine.report.experiment_files import trials_in
 from tine.report.text import counted
 from tine.report.viewer.runs import PAIRS, comparison, divergence
 from tine.report.viewer.site import Site

@@ -12,14 +12,15 @@ from fastapi import APIRouter, Request, Response
 from fastapi import Query as Parameter
 from jinja2 import UndefinedError
 
-from tine.api import Diff, Run
+from tine.api import Diff, Experiment, Run
 from tine.api.browse import Catalogue
 from tine.api.filters import query_of
-from tine.errors import InputError
+from tine.errors import InputError, IntegrityError
 from tine.experiments.monitor import HISTORY
 from tine.history.search import Query
 from tine.objects.model import Status
 from tine.report import audit, experiment_files
+from tine.report.text import dollars
 from tine.report.viewer import experiments, runs
 from tine.report.viewer.site import Site
 from tine.report.viewer.steps import StepReader
@@ -31,7 +32,7 @@ _WITHIN = {"hour": 1, "day": 24, "week": 7 * 24, "month": 31 * 24}
 _FILTERS = ("text", "app", "model", "status", "outcome", "within", "until")
 _RUNS, _EXPERIMENTS = 60, 30  # A page lists this many.
 _SEARCH_SECONDS = 0.2
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, UndefinedError)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, UndefinedError, InputError, IntegrityError)
 
 
 @dataclass
@@ -131,32 +132,33 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
 
 
 def _experiments(router: APIRouter, viewer: Viewer) -> None:
-    store = viewer.catalogue.repo.path
+    repo = viewer.catalogue.repo
 
-    def entry(name: str) -> tuple[dict[str, Any], tuple[str, str]] | None:
-        try:
-            document = experiment_files.read_kept(store, name)
-            return (document, experiments.verdict(document)) if document else None
-        except _MALFORMED:
-            return None
+    def entry(experiment: Experiment) -> tuple[str, str, int, str] | None:
+        with suppress(*_MALFORMED):
+            results, summary = experiment.results, experiment.summary
+            cost = dollars(summary["cost"]) if "spent" in results else "offline"
+            return *experiments.verdict(results), summary["trials"], cost
+        return None
 
     @router.get("/experiments")
-    def index(request: Request, before: str = "~") -> Page:
-        names = [name for name in experiment_files.kept_names(store) if name < before]
-        entries = {name: entry(name) for name in names[:_EXPERIMENTS]}
-        after = names[_EXPERIMENTS - 1] if len(names) > _EXPERIMENTS else None
+    def index(request: Request, before: str = "") -> Page:
+        found = repo.experiments()
+        found = found[next((n for n, each in enumerate(found, 1) if each.id == before), 0) :]
+        entries = {each: entry(each) for each in found[:_EXPERIMENTS]}
+        after = found[_EXPERIMENTS - 1].id if len(found) > _EXPERIMENTS else None
         return Page(viewer.site(request).page("experiments/index", entries=entries, after=after))
 
-    @router.get("/experiments/{name}")
+    @router.get("/experiments/{name:path}")
     def experiment(request: Request, name: str) -> Page:
         with suppress(*_MALFORMED):
-            if document := experiment_files.read_kept(store, name):
-                return Page(experiments.page(viewer.site(request), document))
+            return Page(experiments.page(viewer.site(request), repo.experiment(name).results))
         raise HttpError(404, f"no experiment named {name[:80]!r} can be read", "run it again")
 
     @router.get("/monitor")
     def monitor(request: Request) -> Page:
-        return Page(experiments.monitor_page(viewer.site(request), experiment_files.monitor_checks(store / HISTORY)))
+        checks = experiment_files.monitor_checks(repo.path / HISTORY)
+        return Page(experiments.monitor_page(viewer.site(request), checks))
 
 
 def _query(given: dict[str, str]) -> Query:
