@@ -101,11 +101,11 @@ def test_an_empty_suite_and_a_wrong_class_are_errors(project):
     assert "no class 'flip'" in project.tine("gate", "golden", "--forbid", "flip", code=2).stderr
 
 
-def test_a_fresh_checkout_needs_consent_and_gets_no_store(project, golden, move_elsewhere):
+def test_a_fresh_checkout_needs_consent_and_stores_no_run(project, golden, move_elsewhere):
     move_elsewhere()
     assert "--trust" in project.tine("gate", "golden", code=4).stdout
     project.tine("gate", "golden", "--trust")
-    assert not (project / ".tine").exists()
+    assert project.repo.log() == []
 
 
 def test_a_run_that_hangs_is_an_error_row(project, golden):

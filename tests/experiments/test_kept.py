@@ -125,4 +125,4 @@ def test_a_server_lists_and_opens_what_was_pushed(project, shopkeeper):
         project.repo.push(served.url, "team/stricter")
         link = f'href="/experiments/{experiment.id}"'
         assert link in served.get("/experiments").decode() and link in served.get(f"/runs/{run.id}").decode()
-        assert f"/runs/{run.id}" in served.get("/experiments/team/stricter").decode()
+        assert f"/compare?a={run.id}" in served.get("/experiments/team/stricter").decode()
