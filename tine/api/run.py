@@ -372,6 +372,7 @@ class Run:
         allow_effects: Sequence[str] = (),
         max_cost: float | None = None,
         stubs: Mapping[str, Any] | None = None,
+        simulate_tools: str | None = None,
         read_only: Sequence[str] = (),
         volatile: Sequence[str] = (),
         timeout: float | None = None,
@@ -381,7 +382,8 @@ class Run:
     ) -> "Run":
         """Return a new run that is served up to the fork point or the first difference, and is live after it.
 
-        Only the effects that match `allow_effects` are performed. A rerun that stops early raises `RerunError`.
+        Only the effects that match `allow_effects` are performed. The model `simulate_tools` answers those that have
+        no stub and no recorded answer of their own. A rerun that stops early raises `RerunError`.
         """
         from tine.engine.plan import Plan
 
@@ -392,6 +394,7 @@ class Run:
             read_only=patterns(read_only),
             allow_effects=patterns(allow_effects),
             stubs=_as_json(dict(stubs or {})),
+            simulator=simulate_tools,
             max_cost=max_cost,
             volatile=patterns(volatile),
             timeout=timeout,

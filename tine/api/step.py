@@ -11,7 +11,7 @@ from tine.objects.model import UNKNOWN_MODEL, Origin, Source, Usage
 from tine.objects.model import Step as StepRecord
 from tine.providers import provider_of
 from tine.providers.base import Answer, Message
-from tine.providers.prices import SERVICE, service_cost, step_cost
+from tine.providers.prices import SERVICE, price, service_cost, step_cost
 from tine.store.source import ERASED, ObjectSource
 
 
@@ -20,8 +20,8 @@ class Step:
     """Step `n` of a run: one call that the program made, such as to a model, a tool or a file, and its answer.
 
     `origin` says how this run came by the answer, and `source` names the run and the step that gave a cached or
-    simulated one. `made_up` is true if the answer was not given to this very request: it is another request's, or a
-    model's. If `erased` is true, a part of its payload is gone and reads as "[erased]".
+    simulated one. `made_up` is true if the answer was not given to this very request: it is another request's, or that
+    of the model `simulated_by`. If `erased` is true, a part of its payload is gone and reads as "[erased]".
     """
 
     n: int
@@ -34,6 +34,7 @@ class Step:
     origin: Origin
     source: Source | None
     made_up: bool
+    simulated_by: str | None
     status: int | None
     error: str | None
     site: str | None
@@ -61,6 +62,11 @@ class Step:
         return self._record.failed
 
     @property
+    def is_paid_here(self) -> bool:
+        """Whether this run asked for the answer itself, live or from a simulator."""
+        return self.origin == "live" or bool(self.simulated_by and not self.source)
+
+    @property
     def started(self) -> float | None:
         """When the call began, in seconds since 1970. An import may not know it."""
         return self._record.started / 1e6 or None
@@ -68,6 +74,8 @@ class Step:
     @cached_property
     def cost(self) -> float | None:
         """The US dollars that the step cost when it was live, or None if the price is unknown."""
+        if self._record.simulator:
+            return price(self._record.simulator, "", self._record.started)
         if self.kind == "http" and SERVICE.fullmatch(self.name):
             return service_cost(self._record, self.target, lambda: self._objects.readable_output(self._record))
         return step_cost(self._record, self.target) if self.usage or self._record.boundary == UNKNOWN_MODEL else 0.0
@@ -118,6 +126,7 @@ def numbered(objects: ObjectSource, n: int, id_: str, step: StepRecord, kept_fro
         origin="cached" if kept_from and step.origin == "live" else step.origin,
         source=kept_from or step.source,
         made_up=step.made_up,
+        simulated_by=step.simulator.model if step.simulator else None,
         status=step.status or None if step.kind in ("model", "http") else None,
         error=step.error,
         site=step.site,

@@ -10,8 +10,9 @@ from typing import Any
 from tine import sandbox
 from tine.capture.files.tracker import FileTracker
 from tine.engine import values
+from tine.engine.call import CopyState
 from tine.engine.comparison import changed_attributes
-from tine.engine.exchange import RETURNED, Live, Served
+from tine.engine.exchange import RETURNED, Live, Rehearsal, Served
 from tine.engine.failures import raise_if
 from tine.engine.session import Part, Session
 from tine.engine.waiting import Waiting
@@ -41,6 +42,7 @@ class FunctionCall:
     _: KW_ONLY
     effect: bool
     really_sent: str | None = None  # What goes out, if the request or the arguments are scrubbed already.
+    copy: CopyState | None = None
 
     def __post_init__(self) -> None:
         self._compared = b""
@@ -52,13 +54,20 @@ class FunctionCall:
         value, exchange = self.start(perform)
         return self.finish(exchange, value) if exchange else value
 
-    def start(self, perform: Callable[[], Any]) -> tuple[Any, Live | None]:
-        """Return the value. If the call was live, also return its exchange, which awaits `finish`."""
+    def start(
+        self, perform: Callable[[], Any], rehearse: Callable[[Rehearsal], Any] | None = None
+    ) -> tuple[Any, Live | None]:
+        """Return the value. If the call was live, also return its exchange, which awaits `finish`.
+
+        A call on a scratch copy is made by `rehearse`, which stays in the sandbox.
+        """
         exchange = self.begin().block()
         if isinstance(exchange, Served):
             self._learn(exchange.response.headers)
             return self._served_value(exchange, exchange.whole().block()), None
         with self._running(exchange):
+            if rehearse and isinstance(exchange, Rehearsal):
+                return rehearse(exchange), exchange
             return sandbox.unconfined(perform), exchange
 
     async def await_(self, perform: Callable[[], Awaitable[Any]]) -> Any:
@@ -154,7 +163,13 @@ class FunctionCall:
             session.gap(self.kind, f"a {name} given to {self.name}", remedy)
         request = session.part(FileTracker).temporary.handed_on(session, self.request, self._compared)
         return session.begin(
-            self.kind, self.name, request, self._compared, effect=self.effect, really_sent=self.really_sent
+            self.kind,
+            self.name,
+            request,
+            self._compared,
+            effect=self.effect,
+            really_sent=self.really_sent,
+            copy=self.copy,
         )
 
     def _stored(self, value: Any) -> bytes:

@@ -33,6 +33,9 @@ prompt = click.option("--prompt", metavar="TEXT", help="What stands for {prompt}
 read_only = click.option(
     "--read-only", multiple=True, metavar="PATTERN", help="A POST that only reads, such as /search."
 )
+simulate_tools = click.option(
+    "--simulate-tools", metavar="MODEL", help="This model answers a changed effect, from the recorded examples."
+)
 session = click.option("--session", metavar="S", help="The runs of this conversation.")
 user = click.option("--user", metavar="U", help="The runs of this user.")
 
@@ -92,7 +95,7 @@ def edits(function: Decorated) -> Decorated:
 
     @click.option("--result", metavar="VALUE", help="Replace what step N observed.")
     @click.option(
-        "--tool-result", multiple=True, metavar="NAME=VALUE", help="Replace what a tool returns to the model."
+        "--tool-result", multiple=True, metavar="NAME[#K]=VALUE", help="Replace a tool's results, or only its Kth."
     )
     @click.option("--model", metavar="M", help="Ask another model.")
     @click.option("--system", metavar="TEXT", help="Replace the system prompt.")

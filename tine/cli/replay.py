@@ -103,6 +103,7 @@ def fork(cli: CliContext, run: str, at: int, edits: dict[str, Any], name: str | 
 @click.option("--allow-effects", multiple=True, metavar="PATTERN", help="Really perform the new effects that match.")
 @click.option("--max-cost", type=float, metavar="USD", help="Stop before a model call that would spend more.")
 @click.option("--stub", multiple=True, metavar="PATTERN=VALUE", help="What an effect that is not performed answers.")
+@options.simulate_tools
 @options.read_only
 @options.launch
 @options.name
@@ -113,6 +114,7 @@ def rerun(
     allow_effects: tuple[str, ...],
     max_cost: float | None,
     stub: tuple[str, ...],
+    simulate_tools: str | None,
     read_only: tuple[str, ...],
     name: str | None,
     output: str | None,
@@ -134,6 +136,7 @@ def rerun(
             allow_effects=allow_effects,
             max_cost=cli.settings.max_cost if max_cost is None else max_cost,
             stubs=stubs,
+            simulate_tools=simulate_tools,
             read_only=[*cli.settings.read_only, *read_only],
             name=name,
             **options.launch_arguments(cli, found, launch),

@@ -49,6 +49,10 @@ class Budget:
         cost = step_cost(step, call.request.target) if step.status else 0.0  # Without a status, no answer came.
         self._report(-self._reserved.pop(id(call), 0), cost)
 
+    def charge_for(self, call: Call, answered: ModelCall) -> None:
+        """Count a call that is no step."""
+        self._report(-self._reserved.pop(id(call), 0), price(answered, "", now()))
+
     def _report(self, set_aside: float, cost: float | None) -> None:
         self._count(set_aside, cost)
         if self._siblings:

@@ -87,7 +87,8 @@ class RunBuilder:
 
     @property
     def went_live(self) -> bool:
-        return self.continued or any(entry.step.origin == "live" and not entry.kept for entry in self.entries)
+        new = (entry.step for entry in self.entries if not entry.kept)
+        return self.continued or any(step.origin == "live" or (step.simulator and not step.source) for step in new)
 
     @property
     def is_a_run(self) -> bool:

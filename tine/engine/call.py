@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -15,13 +15,15 @@ from tine.objects.codec import escape_surrogates
 from tine.objects.exchange import Request, Response, header, without
 from tine.objects.ids import Id
 from tine.objects.keys import input_key, json_document
-from tine.objects.model import FIRST_RULES, UNKNOWN_MODEL, Origin, Source, Usage
+from tine.objects.model import FIRST_RULES, UNKNOWN_MODEL, ModelCall, Origin, Source, Usage
 from tine.objects.prefix_cache import PrefixCache
 from tine.privacy.credentials import PLACEHOLDER, Credentials
 from tine.privacy.secret_patterns import is_suggestive
 from tine.providers import recognise
 from tine.providers.base import Answer, Provider, settings_of
 from tine.providers.unknown import looks_like_a_model_call
+
+CopyState = Literal["ready", "changed"]  # If it has changed under a call, the recorded answer is out of date.
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 # These other POSTs of providers compute an answer and change nothing. The body must name a model.
@@ -50,6 +52,7 @@ class Call:
     boundary: str | None = None
     really_sent: str | None = None  # What goes out, if `outgoing` only describes it and is scrubbed already.
     moves_provider: bool = False  # A fork has it answered by another provider, which `model` names.
+    copy: CopyState | None = None  # A scratch copy of its database can answer it.
 
     @property
     def asks_unknown_api(self) -> bool:
@@ -91,6 +94,7 @@ class Reply:
     answer: Answer | None = None  # What a model said in such a body.
     usage: Usage | None = None  # What was billed, if the body is a translation and does not tell.
     made_up: bool = False  # It was not given to this very request.
+    simulator: ModelCall | None = None
 
 
 def first_match(patterns: Iterable[str], name: str, request: Request) -> str | None:

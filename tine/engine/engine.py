@@ -5,7 +5,7 @@ import re
 import threading
 import traceback  # Importing it during a Ctrl-C would make Python forget to exit by the signal.
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -34,11 +34,11 @@ from tine.engine.events import (
     Verdict,
     refusal,
 )
-from tine.engine.exchange import Live, Served, Unrecorded
+from tine.engine.exchange import Live, Rehearsal, Served, Unrecorded
 from tine.engine.failures import message_of, type_name
 from tine.engine.lanes import Lane
 from tine.engine.loose_keys import as_text
-from tine.engine.matcher import Action, Keep, Query, Stop, WaitFor
+from tine.engine.matcher import Action, Keep, Query, Rehearse, Reuse, Simulate, Stop, WaitFor
 from tine.engine.ordering import Sequencer
 from tine.engine.plan import Plan, Worker
 from tine.engine.playback import Playback
@@ -110,7 +110,7 @@ class Engine:
         self._prefixes = PrefixCache()
         self._missing_credentials = sorted(name for name, value in os.environ.items() if PLACEHOLDER in value)
 
-        store = store or Store(Path(plan.store))
+        self._store = store = store or Store(Path(plan.store))
         source = Pack(Path(plan.file)) if plan.file else store
         self.playback = Playback(plan, source, store, self._http_call)
         self.matcher, base = self.playback.matcher, self.playback.base
@@ -365,6 +365,10 @@ class Engine:
                     return (yield from self._ask_another_provider(query, lane, site))
                 case Action.GO_LIVE:
                     return self._go_live(query, lane, site)
+                case Simulate(examples):
+                    return (yield from self._simulate(query.call, examples, lane, site))
+                case Rehearse():
+                    return self._rehearse(decision, query, lane, site)
                 case Action.IGNORE:
                     return self._serve(stubs.SUCCEEDED)
                 case Action.NOT_INSTALLED:
@@ -465,6 +469,43 @@ class Engine:
             self.recorder.note(note)
         self._heard(query.call, reply)
         return self._serve(reply, pending.slot)
+
+    def _simulate(self, call: Call, examples: Sequence[int], lane: Lane, site: str | None) -> Wait[Served]:
+        from tine.engine.simulator import Simulator
+
+        with lanes.suppress_capture():  # Its variables are not the program's.
+            simulator = Simulator(self.plan.simulator or "")
+        pending = self.recorder.begin(call, lane, site)
+        try:
+            reply, links = yield from simulator.answer(call, examples, self.playback, self._store, self._budget)
+        except GeneratorExit:
+            with self.locked():
+                self.recorder.commit(pending, Reply(Response(failure=Failure(CANCELLED)), b"", "simulated"))
+            raise
+        pending.step = structs.replace(pending.step, links={name: self.recorder.blob(links[name]) for name in links})
+        self._heard(call, reply)
+        self.recorder.commit(pending, reply)
+        if failure := reply.response.failure:
+            raise RefusedError(failure.message, f"name another model, or give --stub '{call.name}=VALUE'")
+        return self._serve(reply, pending.slot)
+
+    def _rehearse(self, decision: Rehearse, query: Query, lane: Lane, site: str | None) -> Rehearsal:
+        pending, n = self.recorder.begin(query.call, lane, site), decision.nearest
+        pending.step = structs.replace(pending.step, origin="simulated")
+        if not query.call.effect:
+            self.recorder.note(f"this run read its own writes back from a scratch copy of {query.call.request.target}")
+
+        def done(reply: Reply, step: Step) -> None:
+            self._open_calls.remove(exchange)
+
+        exchange = Rehearsal(self.lock, self.recorder, pending, done, needs_answer=False)
+        if n:
+            exchange.nearest = self.playback.new_reply(Reuse(n, "simulated"), query)
+        if n and decision.replaces:
+            step, read = self.playback.steps[n - 1], self.playback.source.blob
+            exchange.replaced = read(step.input), read(step.output)
+        self._open_calls.add(exchange)
+        return exchange
 
     def _prepared(self, query: Query) -> Call:
         """Return a live call as it is to be sent, and set its cost aside."""

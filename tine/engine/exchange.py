@@ -4,6 +4,7 @@ import re
 from _thread import RLock
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace as with_fields
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -147,8 +148,25 @@ class Live:
                 self._suppression.over = self._suppression is not lanes.LIVE_CALL
                 if not self._is_handed_over:
                     self._recorder.append(Arrived(self._pending.slot))
-                reply = self._body.take(response, origin)
+                reply = self._reply(response, origin)
                 self._done(reply, self._recorder.commit(self._pending, reply))
+
+    def _reply(self, response: Response, origin: Origin) -> Reply:
+        return self._body.take(response, origin)
+
+
+class Rehearsal(Live):
+    """A call that is made on a scratch copy of its database."""
+
+    nearest: Reply | None = None  # The answer of the most similar recorded call.
+    takes_nearest = False  # The interceptor sets this if it reports that answer, and not the copy's.
+    replaced: tuple[bytes, bytes] | None = None  # The arguments and the result of the recorded call that it replaces.
+
+    def _reply(self, response: Response, origin: Origin) -> Reply:
+        reply = super()._reply(response, "simulated")
+        if self.nearest and self.takes_nearest:
+            return with_fields(reply, source=self.nearest.source, made_up=self.nearest.made_up)
+        return reply
 
 
 class Unrecorded(Live):

@@ -17,7 +17,7 @@ to wait once before it calls that a difference.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -30,10 +30,13 @@ from tine.objects.model import CANCELLED, DECLARED_KINDS, INTERRUPTED, NOT_PERFO
 
 Mode = Literal["record", "replay", "rerun", "resume", "cassette"]
 Phase = Literal["prefix", "suffix"]
-Role = Literal["allowed effect", "state", "file", "process", "effect", "model", "read", "any"]
+Role = Literal[
+    "allowed effect", "ready copy", "changed copy", "state", "file", "process", "effect", "model", "read", "any"
+]
 Keys = Sequence[tuple[Id, range]]  # Each key comes with the step numbers that it may match.
 
 _NO_ANSWERS = (CANCELLED, INTERRUPTED, NOT_PERFORMED)
+_MAX_EXAMPLES = 5
 _ID_SEGMENT = re.compile(r"(?<=/)(?!v\d+(/|$))[^/]*\d[^/]*")
 
 
@@ -43,6 +46,7 @@ class Action(Enum):
     GO_LIVE = "Really make the call, and record it."
     LOOK_UP = "Answer from the store's cache. If that has nothing, stop with `Matcher.no_answer`."
     SKIP = "Make a new step which says that the effect was not performed."
+    SUCCEED = "Make a new step with an empty answer, as if the effect had succeeded."
     IGNORE = "Make no step, and let the call succeed."
     NOT_INSTALLED = "Make no step, and let the call fail as if the program that it starts were not installed."
 
@@ -72,6 +76,21 @@ class Supply:
 
 
 @dataclass(frozen=True)
+class Simulate:
+    """Make a new step with a model's answer. The model is shown these recorded steps."""
+
+    examples: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    """Make the call on a scratch copy of its database, and record that."""
+
+    nearest: int | None = None  # This step's answer stands in if the copy cannot give one.
+    replaces: bool = False  # The call takes that step's place.
+
+
+@dataclass(frozen=True)
 class WaitFor:
     """Decide again once `Matcher.is_over` holds or the program has stalled. `seconds` is added to the patience."""
 
@@ -89,7 +108,9 @@ class Stop:
     nearest: int | None = None  # The recorded step to compare the call with.
 
 
-Decision = Action | Keep | Reuse | Supply | WaitFor | Stop
+Decision = Action | Keep | Reuse | Supply | Simulate | Rehearse | WaitFor | Stop
+
+_OWN_ANSWER = ("edit", "same_request", "stub", "same_effect")  # These make nothing up.
 
 # A call takes the row of its most particular role. A source is a decision, or names a method of `Matcher`.
 POLICY: dict[tuple[Mode, Phase, Role], tuple[str | Decision, ...]] = {
@@ -98,11 +119,13 @@ POLICY: dict[tuple[Mode, Phase, Role], tuple[str | Decision, ...]] = {
     ("replay", "suffix", "model"): ("edit", "same_request", Action.LOOK_UP),
     ("replay", "suffix", "read"): ("edit", "same_request", Action.LOOK_UP),
     ("replay", "suffix", "state"): ("edit", "same_request", Supply(None, "cached")),
-    ("replay", "suffix", "effect"): ("edit", "same_request", "stub", "same_effect", "same_endpoint", Action.SKIP),
+    ("replay", "suffix", "effect"): (*_OWN_ANSWER, "same_endpoint", Action.SKIP),
     ("rerun", "prefix", "any"): ("keep",),
     ("rerun", "suffix", "model"): ("edit", "check_credential", Action.GO_LIVE),
     ("rerun", "suffix", "read"): ("edit", "same_request", "check_credential", Action.GO_LIVE),
-    ("rerun", "suffix", "effect"): ("edit", "same_request", "stub", "same_effect", "same_endpoint", Action.SKIP),
+    ("rerun", "suffix", "effect"): (*_OWN_ANSWER, "simulate", "same_endpoint", "no_record", Action.SKIP),
+    ("rerun", "suffix", "ready copy"): (*_OWN_ANSWER, "rehearse"),
+    ("rerun", "suffix", "changed copy"): ("edit", "rehearse"),
     ("rerun", "suffix", "allowed effect"): ("edit", "check_credential", Action.GO_LIVE),
     ("resume", "prefix", "any"): ("keep",),
     ("resume", "suffix", "any"): ("settled", "check_credential", Action.GO_LIVE),
@@ -116,13 +139,14 @@ POLICY: dict[tuple[Mode, Phase, Role], tuple[str | Decision, ...]] = {
 
 @dataclass
 class Query:
-    """A call that awaits a decision. The matcher fills in the last three fields, and in the suffix edits the call."""
+    """A call that awaits a decision. The matcher fills in the last four fields, and in the suffix edits the call."""
 
     call: Call
     lane: str
     keys: Keys
     matched: int | None = None
     position: int = 0  # The number that a new step gets.
+    nth: int = 0  # It is this call of its tool in the run.
     waited: WaitFor | None = None
 
 
@@ -133,6 +157,7 @@ class Script:
     ids: Sequence[Id] = ()
     steps: Sequence[Step] = ()
     unfinished: bool = False
+    is_blank: bool = False  # Nothing was recorded, as for a case of a dataset.
     fork_point: int | None = None
     edits: Sequence[tuple[Edit, Any]] = ()  # Each comes with its value.
     inherited_edits: int = 0  # This many were in force in the recorded run already.
@@ -152,6 +177,7 @@ class Progress(NamedTuple):
     added: int
     prefix_end: int
     results: list[int]
+    tool_calls: dict[str, int]
 
 
 def _mask(numbers: Iterable[int]) -> str:
@@ -235,6 +261,7 @@ class Matcher:
         self.forks_at_first_difference = mode == "rerun" and script.fork_point is None
         self._prefix_end = script.fork_point if script.fork_point and self._has_suffix else len(script.steps) + 1
         self._kept = self._added = 0
+        self._tool_calls: Counter[str] = Counter()
         self._cut_off: set[int] = set()
         if mode == "resume":
             self._leave_out_what_was_cut_off()
@@ -245,6 +272,9 @@ class Matcher:
             query.matched = self.index.claim(query.keys, query.lane)
             if query.matched in self._cut_off:
                 self.index.unused.discard(query.matched)
+            if query.call.kind in DECLARED_KINDS:
+                self._tool_calls[query.call.request.target] += 1
+                query.nth = self._tool_calls[query.call.request.target]
         wait = self._wait_for(query)
         if wait and wait != query.waited and not self.is_over(wait):
             query.waited = wait
@@ -260,7 +290,8 @@ class Matcher:
         return self._difference(query)
 
     def progress(self) -> Progress:
-        return Progress(*self.index.masks(), self._kept, self._added, self._prefix_end, list(self._results))
+        counts = self._kept, self._added, self._prefix_end
+        return Progress(*self.index.masks(), *counts, list(self._results), dict(self._tool_calls))
 
     def catch_up(self, other: Progress) -> None:
         """Take in the progress that another process has made in the same run."""
@@ -268,6 +299,7 @@ class Matcher:
         self._kept, self._added = max(self._kept, other.kept), max(self._added, other.added)
         self._prefix_end = min(self._prefix_end, other.prefix_end)
         self._results = {k: result for k, result in self._results.items() if k in other.results}
+        self._tool_calls |= Counter(other.tool_calls)
 
     def is_over(self, wait: WaitFor) -> bool:
         if wait.step is None:
@@ -345,6 +377,8 @@ class Matcher:
     def _roles(self, call: Call) -> Iterator[Role]:
         if call.effect and self._plan.allow_effects and call.matches(self._plan.allow_effects) is not None:
             yield "allowed effect"
+        if call.copy:
+            yield "ready copy" if call.copy == "ready" else "changed copy"
         kinds: tuple[Role, ...] = ("state", "file", "process")
         yield from (kind for kind in kinds if kind == call.kind and not call.boundary)
         yield "effect" if call.effect else "model" if call.kind == "model" else "read"
@@ -374,7 +408,8 @@ class Matcher:
         """Answer with `--tool-result` or `--result`. If the code changed the request, its successor gets the result."""
         call, edits = query.call, self._script.edits
         in_force = [k for k, (edit, _) in enumerate(edits) if edit.op == "tool" and edit.at <= query.position]
-        of_tool = [k for k in in_force if call.kind in DECLARED_KINDS and edits[k][0].name == call.request.target]
+        names = (call.request.target, f"{call.request.target}#{query.nth}") if call.kind in DECLARED_KINDS else ()
+        of_tool = [k for name in names for k in in_force if edits[k][0].name == name]
         if of_tool and not any(edit.at == query.matched for edit, _ in self._results.values()):
             return Supply(edits[of_tool[-1]][1], "edited", of_tool)
         if not self._results:
@@ -412,21 +447,42 @@ class Matcher:
             return self._reuse(query.matched, call)
         return self._reuse(same[-1], call) if same and call.kind != "file" else None
 
+    def _simulate(self, query: Query) -> Simulate | None:
+        """A model can stand in for a service or a tool. The answers of a driver have a form that it would miss."""
+        call = query.call
+        if not self._plan.simulator or call.boundary or call.kind not in ("http", *DECLARED_KINDS):
+            return None
+        return Simulate(self._alike(query)[:_MAX_EXAMPLES])
+
+    def _rehearse(self, query: Query) -> Rehearse:
+        found = self._alike(query)
+        n = query.matched if query.matched in found else next(iter(found), None)
+        return Rehearse(n, replaces=n == query.matched or n in self.index.unused)
+
     def _same_endpoint(self, query: Query) -> Reuse | Stop | None:
-        """Answer with the nearest recorded success at the same endpoint, whatever ids stand in its path.
+        call = query.call
+        if call.asks_unknown_api:  # The answer to another prompt would pass for the model's answer to this one.
+            return Stop("unknown API", "refused", query.position) if self._mode == "rerun" else self.no_answer(query)
+        found = self._alike(query)
+        return self._reuse(found[0], call) if found else None
+
+    def _no_record(self, query: Query) -> Action | None:
+        """With no recording at all, an error at the first effect would keep every case from reaching its outcome."""
+        return Action.SUCCEED if self._script.is_blank else None
+
+    def _alike(self, query: Query) -> list[int]:
+        """Return the recorded successes at a call's endpoint, whatever ids stand in its path, with the nearest first.
 
         In SQLite that is the same statement with other values, since a toolkit checks how many rows it changed.
         """
         call, endpoint = query.call, _ID_SEGMENT.sub("", query.call.name)
-        if call.asks_unknown_api:  # The answer to another prompt would pass for the model's answer to this one.
-            return Stop("unknown API", "refused", query.position) if self._mode == "rerun" else self.no_answer(query)
         found = [
             (step.name != call.name, n not in self.index.unused, abs(n - query.position), n)
             for n, step in self._steps.items()
             if step.kind == call.kind and not step.failed and _ID_SEGMENT.sub("", step.name) == endpoint
             if call.kind != "file" or self._script.statements.get(n) == statement_of(call.body)
         ]
-        return self._reuse(min(found)[-1], call) if found else None
+        return [n for *_, n in sorted(found)]
 
     def _reuse(self, n: int, call: Call) -> Reuse:
         if call.effect:

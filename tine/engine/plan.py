@@ -41,6 +41,7 @@ class Plan(Value, frozen=True):
     volatile: Sequence[str] = ()
     allow_effects: Sequence[str] = ()
     stubs: dict[str, Any] = field(default_factory=dict)
+    simulator: str | None = None  # This model answers the effects that have no answer of their own.
     retry: Sequence[int] = ()  # A resume performs these effects in doubt again.
     results: dict[int, Any] = field(default_factory=dict)  # For these, the user gave the result.
     max_cost: float | None = None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tine.engine import stubs
 from tine.engine.call import Call, Reply, statement_of
+from tine.engine.carrying import carried
 from tine.engine.client_ids import ClientIds
 from tine.engine.edits import EVERY_STEP, Editor
 from tine.engine.events import Asked, Loosened, Stopped
@@ -96,20 +97,24 @@ class Playback:
             self.client_ids.pair(self.steps[n - 1], self.as_sent(call, n))
 
     def recorded_reply(self, n: int, origin: Origin) -> Reply:
-        return _stored_reply(self.source, Source(self.base_id, n), self.steps[n - 1], origin)
+        return stored_reply(self.source, Source(self.base_id, n), self.steps[n - 1], origin)
 
     def new_reply(self, decision: Reuse | Supply | Action, query: Query) -> Reply | None:
         """Return the answer of a new step that is not live, or None if the cache does not have it."""
         match decision:
             case Reuse(n, origin):
-                reply = self.recorded_reply(n, origin)
-                is_anothers = origin == "simulated" and self.steps[n - 1].key != query.call.key
-                return with_fields(reply, made_up=True) if is_anothers else reply
+                step, reply = self.steps[n - 1], self.recorded_reply(n, origin)
+                if origin != "simulated" or step.key == query.call.key:
+                    return reply
+                recorded = self.source.request(step), self.source.blob(step.input)
+                return with_fields(carried(reply, recorded, query.call), made_up=True)
             case Supply(value, origin, edits):
                 self.editor.applied.update(edits)
                 return stubs.from_value(query.call, value, query.position, origin)
             case Action.SKIP:
                 return stubs.not_performed(query.call)
+            case Action.SUCCEED:
+                return stubs.empty(query.call)
         return self._cached(query.call.key)
 
     def stopped(self, stop: Stop, query: Query, site: str | None) -> Stopped:
@@ -132,6 +137,7 @@ class Playback:
             self.base.steps,
             self.steps,
             unfinished=self.base.unfinished,
+            is_blank=self.base.is_blank,
             fork_point=len(run.steps) + 1 if run.base else None,
             edits=self.editor.edits,
             inherited_edits=sum(edit.op != "result" for edit in self.base.edits),
@@ -196,7 +202,7 @@ class Playback:
         if not unused:
             return None
         step = self._store.step(runs[unused[0].run].steps[unused[0].step - 1])
-        return _stored_reply(self._store, unused[0], step, "cached") if step.key == key else None
+        return stored_reply(self._store, unused[0], step, "cached") if step.key == key else None
 
 
 def unanswered(source: ObjectSource, run: RunRecord) -> dict[int, Step]:
@@ -211,5 +217,7 @@ def unanswered(source: ObjectSource, run: RunRecord) -> dict[int, Step]:
     return {n: s for n, (id_, s) in numbered if s.error == INTERRUPTED or (id_ not in followed and was_dropped(s))}
 
 
-def _stored_reply(source: ObjectSource, where: Source, step: Step, origin: Origin) -> Reply:
-    return Reply(source.response(step), source.blob(step.output), origin, where, made_up=step.made_up)
+def stored_reply(source: ObjectSource, where: Source, step: Step, origin: Origin) -> Reply:
+    return Reply(
+        source.response(step), source.blob(step.output), origin, where, made_up=step.made_up, simulator=step.simulator
+    )

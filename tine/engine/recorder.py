@@ -211,8 +211,9 @@ class Recorder:
 
     def commit(self, pending: Pending, reply: Reply) -> Step:
         response, body = reply.response, reply.body
+        is_new = reply.origin == "live" or (pending.call.copy and not reply.source)
         # An approval was scrubbed before it was signed.
-        if reply.origin == "live" and (pending.call.kind != "approval" or response.failure):
+        if is_new and (pending.call.kind != "approval" or response.failure):
             response, body = self.credentials.response(response, body, not pending.call.provider, pending.call.name)
         duration = (_perf_counter_ns() - pending.clock) // 1000
         step = answered(
@@ -221,7 +222,7 @@ class Recorder:
             body,
             reply.answer,
         )
-        step = replace(step, output=reply.stored or step.output)
+        step = replace(step, output=reply.stored or step.output, simulator=reply.simulator)
         if step.call and reply.usage:
             step = replace(step, call=replace(step.call, usage=reply.usage))
         id_ = object_id("step", data := encode(step))

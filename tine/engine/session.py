@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from tine.engine import frames, lanes
 from tine.engine.background import START_UP_LANE
-from tine.engine.call import Call, first_match, local_call
+from tine.engine.call import Call, CopyState, first_match, local_call
 from tine.engine.comparison import comparing
 from tine.engine.engine import WRAP_IT, Engine
 from tine.engine.events import INTERLEAVED, Ended, Identified, Loosened
@@ -80,11 +80,13 @@ class Session:
         effect: bool,
         site: str | None = None,
         really_sent: str | None = None,
+        copy: CopyState | None = None,
     ) -> Waiting[Live | Served]:
         """Begin a step for any other call. `really_sent` is what goes out, if the request is scrubbed already."""
 
         def make_call() -> Call:
-            return replace(local_call(kind, name, request, body, effect, self.credentials), really_sent=really_sent)
+            call = local_call(kind, name, request, body, effect, self.credentials)
+            return replace(call, really_sent=really_sent, copy=copy)
 
         return self._engine.begin(make_call, self.lane, site or self.lane.site())
 

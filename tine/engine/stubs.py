@@ -1,6 +1,7 @@
 """Answers that no provider gave: an edited result, and a stub for an effect that is not performed."""
 
 import errno
+from dataclasses import replace
 from typing import Any
 
 from msgspec import ValidationError, convert
@@ -19,6 +20,7 @@ SUCCEEDED = Reply(Response(200), b"", "simulated")
 DROPPED = Reply(
     Response(200, "OK", "HTTP/1.1", [("content-type", "application/json"), ("content-length", "2")]), b"{}", "simulated"
 )
+_EMPTY: dict[str, Any] = {"http": {}, "tool": None, "mcp": {"content": []}}
 
 
 def from_value(call: Call, value: Any, n: int, origin: Origin) -> Reply:
@@ -66,6 +68,13 @@ def not_performed(call: Call) -> Reply:
         return SUCCEEDED
     message = f"tine did not perform {call.name}: this is a dry run, and no recorded answer or stub stands in for it"
     return Reply(Response(failure=Failure(NOT_PERFORMED, message)), b"", "simulated")
+
+
+def empty(call: Call) -> Reply:
+    """Return a success that says nothing, where a call's answer has such a form."""
+    if call.boundary or call.kind not in _EMPTY:
+        return not_performed(call)
+    return replace(from_value(call, _EMPTY[call.kind], 0, "simulated"), made_up=True)
 
 
 def not_installed() -> Reply:

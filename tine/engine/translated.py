@@ -51,22 +51,11 @@ class TranslatedCall:
         self._request = target.access(first_set).request(path, self._body, now() / 1e6)
 
     def send(self, number: int) -> Wait[Reply]:
-        """Ask on another thread, so that the program's tasks go on. `number` makes the ids in the answer unique."""
-        results: list[tuple[Response, bytes] | Exception] = []
-
-        def fetch() -> None:
-            with lanes.suppress_capture(lanes.LIVE_CALL):
-                try:
-                    results.append(http.fetch(self._request, self._body, timeout=_TIMEOUT_SECONDS))
-                except Exception as error:
-                    results.append(error)
-
-        _thread.start_new_thread(fetch, ())
-        while not results:
-            yield
-        if isinstance(results[0], Exception):
-            return Reply(Response(failure=failure_of(results[0], str)), b"", "live")
-        return self._reply(*results[0], number)
+        """`number` makes the ids in the answer unique."""
+        result = yield from fetched(self._request, self._body)
+        if isinstance(result, Exception):
+            return Reply(Response(failure=failure_of(result, str)), b"", "live")
+        return self._reply(*result, number)
 
     def _reply(self, head: Response, body: bytes, number: int) -> Reply:
         assert self._answered_in
@@ -96,6 +85,23 @@ class TranslatedCall:
     def _with_head(self, status: int, reason: str, headers: list[tuple[str, str]], body: bytes, read: Answer) -> Reply:
         headers += [("content-length", str(len(body))), ("x-tine-translated-from", self._request.target)]
         return Reply(Response(status, reason, "HTTP/1.1", headers), body, "live", usage=read.usage)
+
+
+def fetched(request: Request, body: bytes) -> Wait[tuple[Response, bytes] | Exception]:
+    """Send a request of tine's own on another thread, so that the program's tasks go on."""
+    results: list[tuple[Response, bytes] | Exception] = []
+
+    def fetch() -> None:
+        with lanes.suppress_capture(lanes.LIVE_CALL):
+            try:
+                results.append(http.fetch(request, body, timeout=_TIMEOUT_SECONDS))
+            except Exception as error:
+                results.append(error)
+
+    _thread.start_new_thread(fetch, ())
+    while not results:
+        yield
+    return results[0]
 
 
 def check_key(model: str, calls: Iterable[tuple[str, str]]) -> None:

@@ -14,7 +14,7 @@ from tine.objects.ids import Id, blob_id, short
 from tine.objects.model import DECLARED_KINDS, FIRST_RULES, UNKNOWN_MODEL, Edit, Lineage, RunRecord, Step
 from tine.providers import provider_of
 from tine.providers.earlier_turns import ChangedTurn
-from tine.providers.edits import answer_from, apply_edit, prompts
+from tine.providers.edits import answer_from, apply_edit, prompts, split_tool
 from tine.store.source import ObjectSource
 from tine.store.store import Batch, Store, check_ref, now
 
@@ -94,12 +94,19 @@ class _Editor:
         if edits.result is not UNSET:
             self._check_result(edits.result)
             yield self._edit("result", edits.result)
-        for tool, value in edits.tool_results.items():
+        # An edit of one result comes after that of all, and so wins.
+        for name, value in sorted(edits.tool_results.items(), key=lambda pair: split_tool(pair[0])[1] is not None):
+            tool, k = split_tool(name)
             # A tool that is a step of its own gives the value to the program. Any other is rewritten for the model.
             declared = any(_tool_of(step) == tool for step in self._steps(self._at))
-            if not declared:
+            if k is not None:
+                self._check_number(tool, k, declared)
+            name = tool if k is None else f"{tool}#{k}"
+            if self._base.is_blank:  # No record tells which kind of tool it is.
+                yield self._edit("tool", value, name)
+            elif not declared:
                 self._check_tool(tool)
-            yield self._edit("tool" if declared else "tool-result", value, tool)
+            yield self._edit("tool" if declared else "tool-result", value, name)
         if edits.model is not None:
             if not edits.model.strip():
                 raise InputError("the model's name is empty", "write --model NAME")
@@ -158,6 +165,14 @@ class _Editor:
             raise InputError(f"step {self._at} observed nothing to replace", hint)
         if step.call and (provider := provider_of(step.call.api)):
             answer_from(provider, value, self._at)
+
+    def _check_number(self, tool: str, k: int, is_declared: bool) -> None:
+        if k < 1:
+            raise InputError(f"{tool} has no result number {k}", f"the first is {tool}#1")
+        calls = [n for n, step in enumerate(self._steps(1), 1) if is_declared and _tool_of(step) == tool]
+        if k <= len(calls) and calls[k - 1] < self._at:
+            n = calls[k - 1]
+            raise InputError(f"{tool}#{k} is step {n}, which the fork keeps", f"fork at step {n} or earlier")
 
     def _check_tool(self, tool: str) -> None:
         known: set[str] = set()

@@ -105,6 +105,7 @@ class Step(Value, frozen=True):
     origin: Origin = "live"
     source: Source | None = None  # where a cached or simulated answer came from
     made_up: bool = False  # the answer was given to another request, or a model invented it
+    simulator: ModelCall | None = None  # that model; it was paid in this run unless the step has a source
     call: ModelCall | None = None
     links: dict[str, Id] = field(default_factory=dict)
 
@@ -278,6 +279,11 @@ class RunRecord(Value, frozen=True):
     def base(self) -> Id | None:
         """Return the parent of a fork that is not rerun yet, whose steps it needs. Any other run has none."""
         return self.lineage.parent if self.lineage and self.status == "forked" else None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it only says how to start a program, as a case of a dataset does. Nothing was recorded."""
+        return self.status == "interrupted" and self.root is None and not self.steps
 
     @property
     def unfinished(self) -> bool:

@@ -35,11 +35,28 @@ def apply_edit(
     if edit.op == "prompt":
         targets = [rewrite for name, rewrite in prompts(provider, request) if name == edit.name]
     elif edit.op == "tool-result":
-        turns = provider.turns(request, calls)
-        targets = [rewrite for m, rewrite in turns if rewrite and m.role == "tool" and m.name == edit.name]
+        targets = _tool_results(provider, request, edit.name, calls)
     for rewrite in targets:
         rewrite(value)
     return url if targets else None
+
+
+def split_tool(name: str) -> tuple[str, int | None]:
+    """Return the tool and the K of NAME#K."""
+    found = re.fullmatch(r"(.+)#([0-9]{1,9})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def _tool_results(provider: Provider, request: Json, name: str, calls: Sequence[ToolCall]) -> list[Rewrite]:
+    """The Kth result answers the run's Kth call, wherever the history begins. Without ids, the request is counted."""
+    tool, k = split_tool(name)
+    found = [(m, rewrite) for m, rewrite in provider.turns(request, calls) if m.role == "tool" and m.name == tool]
+    ids = [call.id for call in calls if call.name == tool]
+    if k and ids and all(ids) and len(set(ids)) == len(ids) and all(m.call_id for m, _ in found):
+        found = [pair for pair in found if pair[0].call_id in ids[k - 1 : k]]
+    elif k:
+        found = found[k - 1 : k]
+    return [rewrite for _, rewrite in found if rewrite]
 
 
 def prompts(provider: Provider, request: Json) -> list[tuple[str, Rewrite]]:

@@ -101,7 +101,8 @@ def step(step: Step) -> Json:
 
 def _source(step: Step) -> Json:
     source = step.source and fields_of(step.source)
-    return {"source": source, "simulated": step.origin == "simulated", "made_up": step.made_up}
+    made_up = {"made_up": step.made_up, "simulated_by": step.simulated_by}
+    return {"source": source, "simulated": step.origin == "simulated"} | made_up
 
 
 def show_step(run: Run, shown: Step) -> Json:

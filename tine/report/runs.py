@@ -251,6 +251,10 @@ def step_line(step: Step, kind_width: int = 5) -> str:
         flags.append(click.style(step.origin, fg="cyan" if step.origin == "cached" else "yellow") + dim(source))
     elif step.seconds:  # An import may not know the duration.
         facts.append(f"{step.seconds * 1000:,.0f} ms")
+    if step.made_up:
+        flags.append(
+            bold(f"made up by the model {one_line(step.simulated_by)}" if step.simulated_by else "made up", "yellow")
+        )
     return "  ".join([one_line(step.kind).ljust(kind_width), bold(one_line(step.name, 80)), *facts, *flags])
 
 

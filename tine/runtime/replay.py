@@ -18,6 +18,7 @@ from tine.engine.events import INTERLEAVED, Begun, Drew, Loosened, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.engine.plan import Plan
 from tine.engine.screen import finally_shown
+from tine.engine.simulator import Simulator, remember_answers
 from tine.engine.surroundings import FOLDER, HOME, KINDS, OF_A_HARNESS, unwrapped
 from tine.engine.translated import check_key
 from tine.errors import InputError, IntegrityError, RefusedError, TimedOutError
@@ -84,13 +85,16 @@ class Replayer:
         if models and self._run.base:
             later = self._steps[len(self._run.steps) :]
             check_key(models[-1], ((step.call.api, self._source.request(step).target) for step in later if step.call))
+        if plan.simulator is not None:
+            Simulator(plan.simulator)
         self._prepare_to_go_live(name)
         with self._executed(plan, name, output) as builder:
             stop = builder.stopped or unused_step(builder, self._steps, len(self._run.steps) if self._run.base else 0)
             self._note_idle_options(builder, plan, finished=stop is None)
-            return self._attempt(
-                plan, builder, stop, builder.seal(self._store) if builder.went_live or not stop else None
-            )
+            saved = builder.seal(self._store) if builder.went_live or not stop else None
+            if saved:
+                remember_answers(self._store, saved, (entry.step for entry in builder.entries if not entry.kept))
+            return self._attempt(plan, builder, stop, saved)
 
     def resume(self, plan: Plan, name: str | None, output: Stream) -> Attempt:
         resume.check_kind(self._name, self._run, self._program.is_launched)
@@ -233,7 +237,10 @@ class Replayer:
             return
         inherited = sum(edit.op != "result" for edit in self._base.edits)
         for k, edit in list(enumerate(self._run.edits))[inherited:] if self._run.base else ():
-            if k not in builder.applied_edits:
+            twins = {
+                j for j, other in enumerate(self._run.edits) if other.flag == edit.flag and other.name == edit.name
+            }
+            if builder.applied_edits.isdisjoint(twins if self._base.is_blank else {k}):
                 builder.notes.append(
                     f"the --{edit.flag} edit changed nothing: no request from step {edit.at} on had its target"
                 )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, quote, unquote
 
 from tine import sandbox
 from tine.capture.boundary import Boundary, Function, Patch
@@ -16,6 +16,7 @@ from tine.capture.files.tracker import FileTracker
 from tine.capture.sqlite import housekeeping
 from tine.capture.sqlite.cursors import cursor_type, named_as
 from tine.capture.sqlite.memory import is_in_memory, memory_type
+from tine.capture.sqlite.scratch_copy import ScratchCopies
 from tine.capture.sqlite.statements import Statements, is_effect, note_pragmas
 from tine.capture.sqlite.tracing import passed_by, watched_type
 from tine.engine import lanes
@@ -69,6 +70,7 @@ def _connect(original: Function) -> Function:
         path, _, query = name.removeprefix("file:").partition("?") if given.get("uri") else (name, "", "")
         session, access, is_served = current(), Database(), False
         is_housekeeping = had_rows = False
+        copy = None
         with lanes.suppress_capture():
             path = os.path.abspath(unquote(path) if given.get("uri") else path)
             path = session.files.as_seen(path) if session else path
@@ -82,6 +84,9 @@ def _connect(original: Function) -> Function:
                         session.part(FileTracker).before_connecting(path)
                 access = session.files.for_database(path, is_recorded=session.lane.is_answered)
                 is_served = access.is_available and (access.is_dry or session.files.redoes_transactions())
+                if copy := session.part(ScratchCopies).of(access):
+                    is_served = not copy.began_empty
+                    database = f"file:{quote(copy.place)}?{query}" if given.get("uri") else copy.place
             changes: dict[str, Any] = {"factory": _file_type(factory)}
             if access.changes_threads:
                 changes["check_same_thread"] = False
@@ -90,7 +95,7 @@ def _connect(original: Function) -> Function:
             opening = Opening(must_not_write=is_served)
             token = _opening.set(opening)
             try:
-                place = database if access.is_available else ":memory:"
+                place = database if access.is_available or copy else ":memory:"
                 opened = partial(open_, place, **changes)
                 connection = opened() if is_housekeeping else sandbox.unconfined(opened)
             finally:
@@ -100,7 +105,7 @@ def _connect(original: Function) -> Function:
         described = {"types": given.get("detect_types"), "mode": parse_qs(query).get("mode", [""])[0]}
         connection._tine = Statements(path, access.is_dry, {k: str(value) for k, value in described.items() if value})
         connection._tine.own_functions, connection._tine.pragmas = opening.own_functions, opening.pragmas
-        connection._tine.is_shared = is_shared
+        connection._tine.is_shared, connection._tine.copy = is_shared, copy
         if session and is_housekeeping:
             connection._tine.is_housekeeping = True
             if not had_rows:

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from tine.capture.function_call import FunctionCall
+from tine.capture.sqlite.scratch_copy import ScratchCopy
 from tine.engine import lanes
-from tine.engine.exchange import Live
+from tine.engine.exchange import Live, Rehearsal
 from tine.engine.lanes import Lane
 from tine.engine.session import WRAP_IT, Session, SetUp, current_answered
 from tine.objects.exchange import Request
@@ -51,6 +52,7 @@ class Statements:
     is_shared: bool = False  # Threads may use it at the same time.
     is_housekeeping: bool = False  # The database is a library's own.
     began_empty_in: Callable[[], object] = lambda: None  # In that run's housekeeping, no row is older than the run.
+    copy: ScratchCopy | None = None  # The connection is to this, and not to the database.
     served_transaction: bool | None = None
 
     def __post_init__(self) -> None:
@@ -92,6 +94,8 @@ class Statements:
             raise
         if exchange:
             self.finish(call, exchange, result, connection.in_transaction)
+        elif self.copy and call.copy and call.effect:
+            self.copy.repeat(connection, _words(sql), perform, call.arguments[1:], result)
         self._note_transaction(connection, session.lane if self._begun_in_tool else None)
         if call.effect and session.files.redoes_transactions():
             if again and is_script:
@@ -114,7 +118,13 @@ class Statements:
             headers += self._headers(connection, effect)
             for function in self.own_functions.intersection(re.findall(r"\w+", words)):
                 session.gap("sqlite3", f"what the SQL function {function} computes", WRAP_IT)
-        return FunctionCall(session, "file", f"{verb} {name}", Request(verb, name, headers), arguments, effect=effect)
+        if self.copy and re.search(r"\battach\b", words):  # The copy lacks the other file's tables.
+            self.copy = None
+        copy = self.copy.state(words, effect=effect) if self.copy else None
+        if self.copy and effect and self.copy.may_call(connection, words, self.own_functions):
+            copy = None  # A function of the program's could do anything.
+        request = Request(verb, name, headers)
+        return FunctionCall(session, "file", f"{verb} {name}", request, arguments, effect=effect, copy=copy)
 
     def start(self, call: FunctionCall, connection: Any, perform: Callable[[], Any]) -> tuple[Any, Live | None]:
         """Return the result. If the call was live, also return its exchange, which awaits `finish`."""
@@ -122,17 +132,29 @@ class Statements:
         def live() -> Any:
             if self.is_dry:  # A statement that looks like a read may be none.
                 connection.cursor().execute(f"pragma query_only = {not call.effect}")
+            return noting_transaction(perform)
+
+        def rehearse(exchange: Rehearsal) -> Any:
+            assert self.copy
+            if not call.effect:
+                return live()
+            words = _words(call.arguments[0])
+            result = noting_transaction(partial(self.copy.rehearse, connection, words, perform, exchange))
+            self.served_transaction = connection.in_transaction if exchange.takes_nearest else None
+            return result
+
+        def noting_transaction(work: Callable[[], Any]) -> Any:
             self.served_transaction = None
             try:
                 self._set_up.catch_up()
-                return perform()
+                return work()
             except Exception as error:
                 with suppress(Exception):  # The connection may be closed.
                     vars(error)["_in_transaction"] = connection.in_transaction
                 raise
 
         try:
-            result, exchange = call.start(live)
+            result, exchange = call.start(live, rehearse)
         except Exception as error:
             self.served_transaction = vars(error).pop("_in_transaction", None)
             raise

@@ -49,6 +49,8 @@ class Database:
     is_available: bool = True  # If not, an empty one in memory takes its place.
     is_dry: bool = False  # A statement that looks like a read must be kept from writing.
     changes_threads: bool = False  # A live statement may run on another thread than the one that connected.
+    copy: str | None = None  # A dry run works on a scratch copy here, which may have yet to be made.
+    original: str | None = None  # The copy is made from this file, or else begins empty.
 
 
 class FileSystem:

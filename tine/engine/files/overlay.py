@@ -43,6 +43,7 @@ class OverlayFiles(FileSystem):
         self._before_the_fork: Counter[str] = Counter()
         self._restored: dict[str, bytes] = {}
         self._emptied: set[str] = set()  # The view showed today's files at these paths.
+        self._databases: set[str] = set()
         self._native = [name for name in engine.recorded.native if not name.startswith(TEMPORARY)]
         self._view = self._root + engine.folder if self._native else ""
         self._is_mounted = bool(self._view) and self._make_view()
@@ -166,9 +167,39 @@ class OverlayFiles(FileSystem):
         return None
 
     def for_database(self, path: str, *, is_recorded: bool) -> Database:
+        is_gone = self._owns(path) and not os.path.lexists(self.for_reading(path))
         self._connected(path)
-        is_needed = is_recorded and not self._engine.is_strict and not self.is_scratch(path)
-        return Database(is_available=is_needed and os.path.exists(path), is_dry=True, changes_threads=True)
+        is_needed, plan = is_recorded and not self._engine.is_strict, self._engine.plan
+        is_available = is_needed and not self.is_scratch(path) and os.path.exists(path)
+        database = Database(is_available=is_available, is_dry=True, changes_threads=True)
+        if not is_needed or plan.allow_effects or not os.path.isdir(plan.scratch):  # An allowed write needs the file.
+            return database
+        return self._with_copy(database, self._resolved(path), is_gone=is_gone)
+
+    def _with_copy(self, database: Database, path: str, *, is_gone: bool) -> Database:
+        """The names tell other processes of the run that there is a copy, and how it began."""
+        copied, begun = (
+            os.path.join(self.scratch_folder, f"{blob_id(os.fsencode(path))}.{end}") for end in ("db", "new")
+        )
+        if is_gone and path in self._databases:  # The program has deleted it.
+            for place in (copied, begun, f"{begun}-wal", f"{begun}-shm"):
+                _remove(place)
+        self._databases.add(path)
+        os.putenv("SQLITE_TMPDIR", self.scratch_folder)
+        original, name = self.for_reading(path), f" {self.name(path)}"
+        has_content = os.path.isfile(original) and os.path.getsize(original) > 0
+        steps = self._engine.playback.steps
+        # A tool or a child process may have filled it, and a served one does not do that again.
+        has_helpers = any(
+            step.effect and step.kind in ("tool", "mcp", "process") and not step.boundary for step in steps
+        )
+        if os.path.exists(begun) or (is_gone and not (has_content and has_helpers)):
+            return replace(database, copy=begun)
+        if has_content:
+            return replace(database, copy=copied, original=original)
+        # If the recording had it and this machine does not, an empty one would give wrong answers.
+        was_used = any(step.boundary == "sqlite3" and step.name.endswith(name) for step in steps)
+        return database if was_used and not self.is_scratch(path) else replace(database, copy=begun)
 
     def for_own_database(self, path: str) -> str:
         return self._claim(path, keep_content=False)
