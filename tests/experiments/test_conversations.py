@@ -6,6 +6,7 @@ import pytest
 
 import tine
 from tine.providers import provider_of
+from tine.providers.base import Answer
 from tine.providers.earlier_turns import rewrite_turns
 
 CHAT = """
@@ -62,3 +63,52 @@ def test_tool_calls_quotes_and_held_histories_are_replaced():
     assert rewrite_turns(provider_of("openai-responses"), request, [turn])
     assert request["input"][1:] == [*new, {"role": "user", "content": "You said: Fifty are paid. Is that so?"}]
     assert request["previous_response_id"] == "r2"
+
+
+def play(project, *messages):
+    """The model `user` says these in turn, and every other model answers as usual."""
+    said, usual = list(messages), project.stage.next_move
+    project.stage.next_move = lambda model, *rest: Answer(said.pop(0)) if model == "user" else usual(model, *rest)
+
+
+def test_a_model_plays_the_user_and_may_go_on_for_longer(project, chat):
+    play(project, "Which one?", "A1", "The blue one", "END")
+    result = tine.evaluate(chat, edits={"model": "other"}, simulate_user="user")
+    [row] = result.results
+    a, b, c, _ = (turn.rerun.steps[0].answer.text for turn in row.turns)
+    heard = [message["content"] for message in project.stage.hits[-2].json["messages"]]
+    assert heard == ["My kettle leaks", a, "Which one?", b, "A1", c, "The blue one"]
+    assert "It is order A1" in project.stage.hits[1].json["messages"][-1]["content"]
+    assert (row.played, row.class_, result.user_played_by, result.spent.model_calls) == (3, "same-outcome", "user", 8)
+    project.exact(row.turns[3].rerun)
+    shown = project.tine("eval", "--session", "s1", "--model", "other", "--simulate-user", "user").stdout
+    assert "the user is a model, user" in shown and project.stage.hits == []
+
+
+def test_a_simulated_user_stops_at_the_limit_and_is_not_asked_while_nothing_changes(project, chat):
+    play(project, "Go on")
+    assert tine.evaluate(chat, simulate_user="user").ok and project.stage.hits == []
+    [row] = tine.evaluate(chat, edits={"model": "other"}, simulate_user="user", max_turns=2).results
+    assert len(row.turns) == 2 and "the limit of turns ended it" in row.reason
+
+
+def test_a_simulated_user_needs_an_address_or_a_key(project, chat, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_BASE_URL"), monkeypatch.delenv("ANTHROPIC_API_KEY")
+    done = project.tine("eval", "--session", "s1", "--model", "other", "--simulate-user", "anthropic:user", code=4)
+    assert "ANTHROPIC_API_KEY" in done.stderr and project.stage.hits == []
+
+
+@pytest.mark.parametrize(
+    ("api", "document"),
+    [
+        ("openai-responses", {"input": "Now"}),
+        ("anthropic-messages", {"messages": [{"role": "user", "content": [{"type": "text", "text": "Now"}]}]}),
+        ("gemini", {"contents": [{"role": "user", "parts": [{"text": "Now"}]}]}),
+        ("bedrock-converse", {"messages": [{"role": "user", "content": [{"text": "Now"}]}]}),
+    ],
+)
+def test_an_extra_turn_goes_before_the_last_question(api, document):
+    provider = provider_of(api)
+    assert rewrite_turns(provider, document, [{"added": ["Then", "Yes"]}])
+    said = [(message.role, message.text) for message in provider.messages(document)]
+    assert said == [("user", "Then"), ("assistant", "Yes"), ("user", "Now")]

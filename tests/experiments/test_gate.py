@@ -90,7 +90,7 @@ def test_a_broken_file_is_a_row_and_reports_stay_text(project, golden):
     suite = ElementTree.parse("report.xml").find("testsuite")
     assert (suite.get("failures"), suite.get("errors")) == ("2", "1") and "<b>" in suite.find(".//failure").text
     table = (project / "report.md").read_text().splitlines()[4:]
-    assert len(table) == 5 and all(line.replace("\\|", "").count("|") == 4 for line in table)
+    assert len(table) == 4 and "2 runs" in table[2] and all(line.replace("\\|", "").count("|") == 4 for line in table)
     assert len(list(csv.reader((project / "report.csv").open()))) == 4
     assert "\x1b" not in project.tine("gate", "golden", code=1).stdout
 

@@ -17,8 +17,11 @@ _SIDE = "A model, or FACTOR=VALUE, such as system=@new.txt."
 @click.option("--a", required=True, multiple=True, metavar="MODEL", help=_SIDE)
 @click.option("--b", required=True, multiple=True, metavar="MODEL", help=_SIDE)
 @click.option("--trials", type=int, default=1, metavar="K", help="For each run and side. Default: 1.")
+@runner.may_vary
+@runner.simulate_user
+@runner.max_turns
 @runner.flags()
-def ab(experiment: ExperimentRunner, at: int | None, a: tuple[str, ...], b: tuple[str, ...], trials: int) -> int:
+def ab(experiment: ExperimentRunner, at: int | None, a: tuple[str, ...], b: tuple[str, ...], **given: Any) -> int:
     """Compare two models or prompts on real runs, in pairs.
 
     Exits with 1 if one side is shown to be better.
@@ -28,7 +31,7 @@ def ab(experiment: ExperimentRunner, at: int | None, a: tuple[str, ...], b: tupl
       tine ab golden --at 4 --a gpt-4o --b gpt-4o-mini
       tine ab --app support --since 1d --a system=@old.txt --b system=@new.txt --trials 3
     """
-    result = experiment.run("ab", experiment.runs, at, a=_side(a), b=_side(b), trials=trials)
+    result = experiment.run("ab", experiment.runs, at, a=_side(a), b=_side(b), **given)
     if result.p_value is None:
         return runner.exit_code([row for row in (*result.a.results, *result.b.results) if row.score is None])
     return int(result.verdict in ("a", "b"))

@@ -1,5 +1,6 @@
 """What the commands that run many trials share: their flags, a progress bar, and the files that they write."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -17,6 +18,14 @@ at = partial(click.option, "--at", type=int, metavar="N", help="The fork point."
 forbid = click.option(
     "--forbid", metavar="CLASS,...", help="The classes that fail. Default: all but identical and same-outcome."
 )
+strict = click.option(
+    "--strict/--no-strict", default=None, help="Also fail if an effect's arguments or the result change."
+)
+may_vary = click.option(
+    "--may-vary", multiple=True, metavar="FIELD", help="A field whose change fails nothing, or model-text."
+)
+simulate_user = click.option("--simulate-user", metavar="MODEL", help="This model plays the user of a conversation.")
+max_turns = click.option("--max-turns", type=int, metavar="N", help="For that user. Default: 2 more than recorded.")
 
 _NAMED = (click.option("--name", metavar="NAME", help="Keep the experiment under this name."),)
 _ALWAYS = (
@@ -30,9 +39,9 @@ _ALWAYS = (
     options.trust,
 )
 _LIVE = (
-    click.option("--scorer", metavar="MODULE:FUNCTION", help="The outcome is what this says of a run."),
-    click.option("--assert", "condition", metavar="CEL", help="The outcome is whether this holds."),
-    click.option("--judge", nargs=2, metavar="MODEL QUESTION", help="The outcome is a model's yes or no."),
+    click.option("--scorer", multiple=True, metavar="[NAME=]MODULE:FUNCTION", help="The outcome is what this says."),
+    click.option("--assert", "condition", multiple=True, metavar="[NAME=]CEL", help="The outcome is whether it holds."),
+    click.option("--judge", nargs=2, multiple=True, metavar="[NAME=]MODEL QUESTION", help="A model's yes or no."),
     click.option("--max-cost", type=float, metavar="USD", help="For all trials together."),
     click.option("--fresh", is_flag=True, help="Ask again, even where an earlier experiment has the trial."),
     click.option("--stub", multiple=True, metavar="PATTERN=VALUE", help="What an effect answers. None is performed."),
@@ -70,14 +79,20 @@ class ExperimentRunner:
                     "there is no run to try", "name a suite or runs, or choose with --app, --session, --user or --since"
                 )
             return list(named)
+        from tine.experiments.role_model import ROLES
+
         found = self._cli.repo.log(*named, app=app, since=values.moment(since) if since else None, **owner)
-        real = (run for run in found if (run.resumed or not run.parent) and (app or run.app != "judge"))
+        real = (run for run in found if (run.resumed or not run.parent) and (app or run.app not in ROLES))
         return [run for run in real if run.status in ("complete", "failed")]
 
     def run(self, kind: str, *arguments: Any, **given: Any) -> Any:
         """Run the experiment, print its result and return it. A dry run prints its estimate, and exits."""
         files, experiment = report.experiment_files, getattr(tine, "evaluate" if kind == "eval" else kind)
         given = {name: value for name, value in given.items() if value is not None} | self._options()
+        if kind in ("gate", "eval", "ab"):
+            given["may_vary"] = [*self._cli.settings.may_vary, *given["may_vary"]]
+        if kind in ("gate", "eval"):
+            given.setdefault("strict", self._cli.settings.strict)
         if self._flags["dry_run"]:
             cost = tine.estimate(experiment, *arguments, **given)
             self._cli.say(lambda: files.document(kind, cost), report.experiments.spending(cost, "estimate"))
@@ -112,15 +127,18 @@ class ExperimentRunner:
     def _scorer(self) -> Any:
         from tine.experiments.scoring import named_scorer
 
-        name, condition, judge = given = [self._flags[flag] for flag in ("scorer", "condition", "judge")]
-        if given.count(None) < 2:
-            raise InputError("a run has one outcome", "give one of --scorer, --assert and --judge")
-        if name is not None:
+        flags, found = self._flags, list[tuple[str | None, str, Any]]()
+        for name, function in map(_named, flags["scorer"]):
             sys.path.insert(0, "")
-            return named_scorer(name)
-        if condition is not None:
-            return tine.Assertion(condition)
-        return tine.Judge(judge[0], values.text_of(judge[1])) if judge else None
+            found.append((name, function.rpartition(":")[2], named_scorer(function)))
+        found += ((name, text, tine.Assertion(text)) for name, text in map(_named, flags["condition"]))
+        for judge, question in flags["judge"]:
+            name, model = _named(judge)
+            found.append((name, question, tine.Judge(model, values.text_of(question))))
+        scorers = {name or default: scorer for name, default, scorer in found}
+        if len(scorers) < len(found):
+            raise InputError("two scorers have the same name", "write NAME= before each")
+        return found[0][2] if len(found) == 1 and not found[0][0] else scorers or None
 
     def _write(self, **makers: Callable[[], bytes]) -> None:
         from tine.store.text_files import write_whole
@@ -154,6 +172,11 @@ def exit_code(failures: list[Any]) -> int:
     """Return 4 if every failure is a refusal, such as for lack of consent or of budget, and else 1 or 0."""
     refused = failures and all(failure.exit_code == RefusedError.exit_code for failure in failures)
     return RefusedError.exit_code if refused else int(bool(failures))
+
+
+def _named(text: str) -> tuple[str | None, str]:
+    found = re.fullmatch(r"([\w-]+)=(?!=)(.*)", text, re.DOTALL)
+    return (found[1], found[2]) if found else (None, text)
 
 
 def _draw(done: int, total: int) -> None:

@@ -1,5 +1,6 @@
 """`promote`, `label`, `gate`, `accept`, `eval` and `monitor`, which test today's code and models against a suite."""
 
+import os
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ from tine.cli import options, report, runner, values
 from tine.cli.context import CliContext, TakesCommand, command
 from tine.cli.runner import ExperimentRunner
 from tine.errors import InputError
+from tine.objects.ids import short
 
 
 @command()
@@ -43,6 +45,8 @@ def label(cli: CliContext, words: tuple[str, ...]) -> None:
     Example:
       tine label run.tine outcome=refunded disputed=true
     """
+    from tine.store.retention import PROMOTED
+
     run, pairs = ("HEAD", words) if "=" in words[0] else (words[0], words[1:])
     if not pairs:
         raise InputError("there is no label to attach", "write KEY=VALUE")
@@ -50,13 +54,17 @@ def label(cli: CliContext, words: tuple[str, ...]) -> None:
     found.label(**values.assignments("a label", pairs))
     text = report.text
     lines = (text.labelled(text.one_line(key), text.one_line(text.value(given))) for key, given in found.labels.items())
-    cli.say(lambda: {"run": found.id, "labels": found.labels}, lines)
+    is_copied = not os.path.isfile(run) and PROMOTED + short(found.id) in cli.repo.refs()
+    hint = [text.labelled("hint", "promote the run again, so that its file has the labels too")] if is_copied else []
+    cli.say(lambda: {"run": found.id, "labels": found.labels}, [*lines, *hint])
 
 
 @command(TakesCommand)
 @runner.forbid
+@runner.strict
+@runner.may_vary
 @runner.flags(live=False, summaries=True)
-def gate(experiment: ExperimentRunner, forbid: str | None) -> int:
+def gate(experiment: ExperimentRunner, **given: Any) -> int:
     """Replay a suite against today's code, offline.
 
     Exits with 1 if a run is in a forbidden class.
@@ -66,7 +74,7 @@ def gate(experiment: ExperimentRunner, forbid: str | None) -> int:
       tine gate golden --trust --junit report.xml
       tine gate golden --forbid outcome-flip,new-effect,error
     """
-    return runner.exit_code(experiment.run("gate", experiment.runs, forbid=forbid).failures)
+    return runner.exit_code(experiment.run("gate", experiment.runs, **given).failures)
 
 
 @command(TakesCommand)
@@ -88,6 +96,10 @@ def accept(experiment: ExperimentRunner) -> int:
 @runner.at()
 @click.option("--trials", type=int, default=1, metavar="K", help="For each run. Default: 1.")
 @runner.forbid
+@runner.strict
+@runner.may_vary
+@runner.simulate_user
+@runner.max_turns
 @options.edits
 @runner.flags(summaries=True)
 def evaluate(experiment: ExperimentRunner, at: int | None, edits: dict[str, Any], **given: Any) -> int:

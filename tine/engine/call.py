@@ -25,6 +25,7 @@ from tine.providers.unknown import looks_like_a_model_call
 
 CopyState = Literal["ready", "changed"]  # If it has changed under a call, the recorded answer is out of date.
 
+_ID_SEGMENT = re.compile(r"(?<=/)(?!v\d+(/|$))[^/]*\d[^/]*")
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 # These other POSTs of providers compute an answer and change nothing. The body must name a model.
 _COMPUTING = re.compile(
@@ -106,6 +107,11 @@ def first_match(patterns: Iterable[str], name: str, request: Request) -> str | N
     places += [os.path.expanduser(path)] if path.startswith("~/") else []
     names = [name, *places, *(f"{request.method} {place}" for place in places)]
     return next((pattern for pattern in patterns if any(fnmatchcase(name, pattern) for name in names)), None)
+
+
+def endpoint_of(name: str) -> str:
+    """Return a step's name without the ids in its path."""
+    return _ID_SEGMENT.sub("", name)
 
 
 def statement_of(body: bytes) -> bytes:

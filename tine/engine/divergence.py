@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tine.engine import frames
 from tine.engine.builder import RunBuilder
 from tine.engine.client_ids import UUID_PATTERN
+from tine.engine.effect_changes import Difference, Effect, effect_changes, ending_changes
 from tine.engine.events import Raised, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.history.changes import Change, changes, request_changes
@@ -19,6 +20,7 @@ from tine.store.source import ObjectSource
 Cause = Literal["code", "model", "data", "memory", "unknown"]
 
 MISSING = "missing"
+_ENDED = "the program ended without asking for"
 _RECENT_STEPS = 3
 # Values that are made up anew in each run, with the most particular first.
 _MADE_UP = (
@@ -62,6 +64,7 @@ class Divergence:
     effect: str | None = None  # The name of the request, if that is an effect.
     # If nothing else differs: each part of the outcome that does, with its recorded value and its new one.
     ending: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    changes: Sequence[Difference] = ()  # What differs there, if that is an effect or the result.
 
 
 def unused_step(builder: RunBuilder, steps: Sequence[Step], required: int) -> Stopped | None:
@@ -70,7 +73,7 @@ def unused_step(builder: RunBuilder, steps: Sequence[Step], required: int) -> St
     n = next((n for n in range(1, required + 1) if n not in kept), None)
     if n is None:
         return None
-    reason = f"the program ended without asking for {steps[n - 1].name}"
+    reason = f"{_ENDED} {steps[n - 1].name}"
     if builder.raised:
         return Stopped("diverged", f"{reason}: it raised {builder.raised.exception}", n, builder.raised.site)
     return Stopped("diverged", reason, n, steps[n - 1].site)
@@ -86,7 +89,7 @@ def explain(
 ) -> Divergence:
     steps = source.steps(base)
     diff: list[Change] = []
-    other_model, ending = False, {}
+    other_model, ending, differences = False, {}, _effect_changes(source, steps, stop, volatile)
     if stop.asked and stop.nearest:
         step = steps[stop.nearest - 1]
         both = [(source.request(step), source.blob(step.input)), (stop.asked.request, stop.asked.body)]
@@ -101,6 +104,7 @@ def explain(
         if stop.cause == "ending":
             differing = (part for part in old if getattr(base.outcome, part) != getattr(builder.outcome, part))
             ending = {part: (old[part], new[part]) for part in differing}
+            differences = ending_changes(old, new)
     ended_by = builder.raised if builder.raised and not builder.stopped else stop
     missing = [Changed("file", name, MISSING) for name in ended_by.missing]
     changed = [*_changed(base.manifest, builder.manifest), *missing]
@@ -113,7 +117,20 @@ def explain(
     cause = "model" if other_model else _cause(changed)
     if cause == "unknown" and (warm := base.manifest.warm) and warm.earlier:
         cause, hint = "memory", "; ".join(filter(None, [_IN_MEMORY.format(warm.earlier + 1), hint]))
-    return Divergence(stop.step, stop.reason, stop.site, cause, diff, changed, recent, hint, effect, ending)
+    return Divergence(
+        stop.step, stop.reason, stop.site, cause, diff, changed, recent, hint, effect, ending, differences
+    )
+
+
+def _effect_changes(source: ObjectSource, steps: Sequence[Step], stop: Stopped, volatile: Volatile) -> list[Difference]:
+    """A recorded effect counts as dropped only if the program ended without it, since it might yet have come."""
+    asked, n = stop.asked, stop.nearest if stop.asked else stop.step
+    step = steps[n - 1] if n and n <= len(steps) and steps[n - 1].effect else None
+    old = [Effect.of(step.kind, step.name, source.request(step), source.blob(step.input), volatile)] if step else []
+    if not asked:
+        return effect_changes(old, []) if stop.reason.startswith(_ENDED) else []
+    new = [Effect.of(asked.kind, asked.name, asked.request, asked.body, volatile)] if asked.effect else []
+    return [change for change in effect_changes(old, new) if change.kind != "dropped"]
 
 
 def volatile_rules(diff: Sequence[Change]) -> list[str]:

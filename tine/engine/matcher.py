@@ -16,14 +16,13 @@ call must come after all that its step came after. Another task may just be slow
 to wait once before it calls that a difference.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
-from tine.engine.call import Call, statement_of
+from tine.engine.call import Call, endpoint_of, statement_of
 from tine.engine.plan import Plan
 from tine.objects.ids import Id
 from tine.objects.model import CANCELLED, DECLARED_KINDS, INTERRUPTED, NOT_PERFORMED, Edit, Origin, Step
@@ -37,7 +36,6 @@ Keys = Sequence[tuple[Id, range]]  # Each key comes with the step numbers that i
 
 _NO_ANSWERS = (CANCELLED, INTERRUPTED, NOT_PERFORMED)
 _MAX_EXAMPLES = 5
-_ID_SEGMENT = re.compile(r"(?<=/)(?!v\d+(/|$))[^/]*\d[^/]*")
 
 
 class Action(Enum):
@@ -475,11 +473,11 @@ class Matcher:
 
         In SQLite that is the same statement with other values, since a toolkit checks how many rows it changed.
         """
-        call, endpoint = query.call, _ID_SEGMENT.sub("", query.call.name)
+        call, endpoint = query.call, endpoint_of(query.call.name)
         found = [
             (step.name != call.name, n not in self.index.unused, abs(n - query.position), n)
             for n, step in self._steps.items()
-            if step.kind == call.kind and not step.failed and _ID_SEGMENT.sub("", step.name) == endpoint
+            if step.kind == call.kind and not step.failed and endpoint_of(step.name) == endpoint
             if call.kind != "file" or self._script.statements.get(n) == statement_of(call.body)
         ]
         return [n for *_, n in sorted(found)]

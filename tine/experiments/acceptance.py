@@ -6,7 +6,8 @@ from typing import Unpack
 
 from tine.api import Run
 from tine.errors import InputError
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending
+from tine.experiments.budget import Spending
+from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.trials import Case, Result, Runs, Trial, cases
 
 

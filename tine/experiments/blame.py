@@ -10,8 +10,9 @@ from typing import Any, Unpack
 
 from tine.api import Run
 from tine.errors import InputError
+from tine.experiments.budget import Spending
 from tine.experiments.observations import Observation, answer_of, observed_at
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending
+from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.scoring import canonical
 from tine.experiments.statistics import ALPHA, Interval, fisher_greater, wilson
 from tine.experiments.trials import Given, Result, Trial, check_any_ran, check_trials, single

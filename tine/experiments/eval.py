@@ -1,17 +1,18 @@
 """Eval and A/B. Each serves many runs up to their fork points, and scores what happens from there on."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, Unpack
 
 from tine.api import Run
 from tine.errors import InputError
 from tine.experiments import statistics
+from tine.experiments.budget import Spending
 from tine.experiments.conversations import by_session
 from tine.experiments.gate import Gate
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending, spent_on
-from tine.experiments.scoring import FAILING, Assertion, checked_classes
+from tine.experiments.scheduler import ExperimentOptions, Scheduler, spent_on
+from tine.experiments.scoring import FAILING, checked_classes
 from tine.experiments.statistics import ALPHA, Interval
 from tine.experiments.trials import ForkArguments, Result, Runs, Trial, cases, check_trials, distinct, live_calls
 
@@ -32,12 +33,9 @@ class Evaluation(Gate):
     trials: int
     spent: Spending
     judged_by: str | None  # The model, if the scorer was a `Judge`.
-    asserted: bool  # Whether the scorer was an `Assertion`.
-
-    @property
-    def failures(self) -> list[Result]:
-        """The results that are in a forbidden class, or of which the assertion does not hold."""
-        return [r for r in self.results if r.class_ in self.forbid or (self.asserted and r.outcome is False)]
+    asserted: bool  # Whether a scorer was an `Assertion`.
+    scores: Mapping[str, Interval | None] = field(default_factory=dict)  # Each named scorer has one.
+    user_played_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,7 @@ class Arm:
     score: Interval | None
     cost: Interval | None
     seconds: Interval | None
+    scores: Mapping[str, Interval | None] = field(default_factory=dict)  # Each named scorer has one.
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ class AbTest:
     verdict: Verdict
     spent: Spending
     judged_by: str | None
+    user_played_by: str | None = None
 
 
 def evaluate(
@@ -75,6 +75,9 @@ def evaluate(
     *,
     trials: int = 1,
     forbid: Iterable[str] = FAILING,
+    strict: bool = False,
+    simulate_user: str | None = None,
+    max_turns: int | None = None,
     **options: Unpack[ExperimentOptions],
 ) -> Evaluation:
     """Rerun and score each run. `edits`, the arguments of `Run.fork`, hold from `at` or the first model step on."""
@@ -83,8 +86,8 @@ def evaluate(
     if edits and "result" in edits and at is None:
         raise InputError("--result needs the step that it replaces", "add --at N")
     forks = [(at, dict(edits or {}))] if at is not None or edits or trials > 1 or options.get("fresh") else []
-    with Scheduler(**options) as scheduler:
-        suite = by_session(distinct(cases(runs, scheduler.repo)))
+    with Scheduler(**options, simulate_user=simulate_user, max_turns=max_turns) as scheduler:
+        suite = by_session(distinct(cases(runs, scheduler.repo)), even_alone=bool(simulate_user))
         results = scheduler.results([Trial(case, forks, k) for case in suite for k in range(trials)])
     by_run = [[r.score for r in group if r.score is not None] for group in _grouped(results, trials)]
     whole = [scores for scores in by_run if len(scores) == trials and set(scores) <= {0, 1}]
@@ -96,7 +99,10 @@ def evaluate(
         trials=trials,
         spent=scheduler.spent,
         judged_by=scheduler.judged_by,
-        asserted=isinstance(scheduler.scorer, Assertion),
+        asserted=scheduler.scorecard.asserts,
+        scores=_named_scores(results, trials),
+        user_played_by=simulate_user,
+        strict=strict,
     )
 
 
@@ -107,17 +113,19 @@ def ab(
     a: str | ForkArguments,
     b: str | ForkArguments,
     trials: int = 1,
+    simulate_user: str | None = None,
+    max_turns: int | None = None,
     **options: Unpack[ExperimentOptions],
 ) -> AbTest:
     """Compare two sides, each a model or the arguments of `Run.fork`. All trials of a run count as one pair."""
     check_trials(trials)
     sides: list[ForkArguments] = [{"model": side} if isinstance(side, str) else dict(side) for side in (a, b)]
     offsets = 0, trials if sides[0] == sides[1] else 0  # Equal sides must still be sampled separately.
-    with Scheduler(**options) as scheduler:
+    with Scheduler(**options, simulate_user=simulate_user, max_turns=max_turns) as scheduler:
         # The sides take turns, so that a slow minute at the provider costs them alike.
         planned = [
             Trial(case, [(at, edits)], offset + k)
-            for case in by_session(distinct(cases(runs, scheduler.repo)))
+            for case in by_session(distinct(cases(runs, scheduler.repo)), even_alone=bool(simulate_user))
             for k in range(trials)
             for edits, offset in zip(sides, offsets, strict=True)
         ]
@@ -134,7 +142,8 @@ def ab(
 
     def arm(n: int) -> Arm:
         scores, costs, seconds = ([pair[n] for pair in pairs[name]] for name in _MEASURES)
-        return Arm(sides[n], by_side[n], _score(scores), statistics.mean(costs), statistics.mean(seconds))
+        named = _named_scores(by_side[n], trials)
+        return Arm(sides[n], by_side[n], _score(scores), statistics.mean(costs), statistics.mean(seconds), named)
 
     return AbTest(
         a=arm(0),
@@ -148,6 +157,7 @@ def ab(
         verdict=verdict,
         spent=scheduler.spent,
         judged_by=scheduler.judged_by,
+        user_played_by=simulate_user,
     )
 
 
@@ -170,6 +180,14 @@ def _pairs(
 
     means = zip(*(map(mean, _grouped(side, trials)) for side in sides), strict=True)
     return [(x, y) for x, y in means if x is not None and y is not None]
+
+
+def _named_scores(results: Sequence[Result], trials: int) -> dict[str, Interval | None]:
+    def by_run(name: str) -> list[float]:
+        groups = ([r.scores[name] for r in group if name in r.scores] for group in _grouped(results, trials))
+        return [fmean(scores) for scores in groups if scores]
+
+    return {name: _score(by_run(name)) for name in dict.fromkeys(name for r in results for name in r.scores)}
 
 
 def _score(means: Sequence[float]) -> Interval | None:

@@ -15,8 +15,9 @@ from typing import Any, Unpack
 
 from tine.api import Run
 from tine.errors import InputError
+from tine.experiments.budget import Spending
 from tine.experiments.observations import Observation, observed_at
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending
+from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.scoring import canonical
 from tine.experiments.trials import Case, Given, Result, Tally, Trial, check_any_ran, check_trials, single, tallies
 from tine.history.contents import plain_json

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
 from tine.api import Repo, Run, open
+from tine.engine.effect_changes import ENDING, Difference
 from tine.errors import InputError, RefusedError, TimedOutError, TineError
+from tine.experiments.changes import marked
 from tine.experiments.scheduler import ExperimentOptions, Scheduler
-from tine.experiments.scoring import FAILING, ResultClass, checked_classes, effects
+from tine.experiments.scorecard import WANTED, Direction, direction_of, labels_of
+from tine.experiments.scoring import FAILING, ResultClass, canonical, checked_classes, effects
 from tine.experiments.trials import (
     Case,
     Given,
@@ -28,20 +31,37 @@ from tine.objects.ids import short
 
 @dataclass(frozen=True)
 class Gate:
-    """The result of `gate`: one `Result` for each run, and the classes that count as failures."""
+    """The result of `gate`: one `Result` for each run, and the classes that count as failures.
+
+    If it is `strict`, a changed effect or result is a failure too.
+    """
 
     results: Sequence[Result]
     forbid: frozenset[str]
+    strict: bool = field(default=False, kw_only=True)
 
     @property
     def failures(self) -> list[Result]:
-        """The results that are in a forbidden class."""
-        return [result for result in self.results if result.class_ in self.forbid]
+        """The results that are in a forbidden class and no improvement, miss an assertion, or change too much."""
+        return [result for result in self.results if self._fails(result)]
 
     @property
     def ok(self) -> bool:
         """Whether nothing failed."""
         return not self.failures
+
+    def _fails(self, result: Result) -> bool:
+        is_excused = result.direction == "improved" and result.class_ in ("outcome-flip", "new-effect")
+        if result.unmet or (result.class_ in self.forbid and not is_excused):
+            return True
+        return self.strict and any(_is_unexplained(change, result) for change in result.changes)
+
+
+def _is_unexplained(change: Difference, result: Result) -> bool:
+    """An improvement explains another result and other effects. It explains no other argument of the same effect."""
+    direction = result.turns[change.turn - 1].direction if change.turn else result.direction
+    is_explained = direction == "improved" and (change.kind != "changed" or change.where in ENDING)
+    return not (change.may_vary or is_explained)
 
 
 def promote(run: Given, to: str | os.PathLike[str], *, name: str | None = None, repo: Repo | None = None) -> Path:
@@ -59,19 +79,37 @@ def promote(run: Given, to: str | os.PathLike[str], *, name: str | None = None, 
     return path
 
 
-def gate(runs: Runs, *, forbid: Iterable[str] = FAILING, **options: Unpack[ExperimentOptions]) -> Gate:
+def gate(
+    runs: Runs, *, forbid: Iterable[str] = FAILING, strict: bool = False, **options: Unpack[ExperimentOptions]
+) -> Gate:
     """Replay each run against today's code, offline. The gate fails if a result is in a class of `forbid`."""
     forbidden = checked_classes(forbid)
 
     def row(case: Case) -> Result:
         if case.run is None:
             return Result(case.name, None, "error", case.problem)
-        return scheduler.run_job(_replay, case.run, scheduler.options).unscored(case.name, case.run)
+        result = scheduler.run_job(_replay, case.run, scheduler.options).unscored(case.name, case.run)
+        changes = marked(result.divergence.changes, scheduler.may_vary) if result.divergence else []
+        return replace(result, changes=changes, direction=_direction(case.run, result))
 
     with Scheduler(**options) as scheduler:
         suite = cases(runs, scheduler.repo)
         scheduler.stop_if_estimating([Trial(Case(case.name, None)) for case in suite])
-        return Gate(scheduler.map(row, suite), forbidden)
+        return Gate(scheduler.map(row, suite), forbidden, strict=strict)
+
+
+def _direction(run: Run, result: Result) -> Direction | None:
+    """A replay shows an outcome only if every step matched."""
+    ending, labels = result.divergence.ending if result.divergence else {}, labels_of(run)
+    if WANTED not in labels or not (ending or result.class_ in ("identical", "same-outcome")):
+        return None
+    part = "result" if run.outcome.label is None and "label" not in ending else "label"
+    was, now = ending.get(part, [getattr(run.outcome, part)] * 2)
+    was_right, is_right = (canonical(each) == canonical(labels[WANTED]) for each in (was, now))
+    if part == "result" and not (was_right or is_right):
+        return None
+    crashes = bool(ending.get("exit_code", (0, 0))[1] or ending.get("exception", (None, None))[1])
+    return direction_of(was_right, is_right and not crashes)
 
 
 def _replay(run: Run, options: TrialOptions) -> TrialOutput:

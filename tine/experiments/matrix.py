@@ -8,8 +8,9 @@ from typing import Any, Unpack
 
 from tine.errors import InputError
 from tine.experiments import statistics
+from tine.experiments.budget import Spending
 from tine.experiments.observations import edit_of
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending
+from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.scoring import canonical
 from tine.experiments.statistics import ALPHA, Interval
 from tine.experiments.trials import (

@@ -13,7 +13,8 @@ from typing import Any, Literal, Unpack
 from tine import http
 from tine.api import Run, Step
 from tine.errors import InputError
-from tine.experiments.scheduler import ExperimentOptions, Scheduler, Spending
+from tine.experiments.budget import Spending
+from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.trials import Result, Runs, Trial, cases, distinct, live_calls
 from tine.objects.exchange import Request
 from tine.providers.wire import as_text

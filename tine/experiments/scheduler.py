@@ -12,13 +12,18 @@ from typing import Any, Self, TypedDict, TypeVar
 
 from msgspec import structs
 
-from tine.api import Repo, Run, Step, diff, open
-from tine.api.run import check_budget
+from tine.api import Repo, Run, diff, open
+from tine.api.run import patterns
 from tine.api.step import model_calls_of
+from tine.engine.effect_changes import Difference
 from tine.engine.translated import check_key
-from tine.errors import InputError, TineError
-from tine.experiments.conversations import converse, turn_trials
-from tine.experiments.scoring import Judge, ResultClass, Scorer, canonical, decision, default_outcome, effects, score
+from tine.errors import AgentError, InputError, RefusedError, TineError
+from tine.experiments.budget import SharedBudget, Spending, one_call
+from tine.experiments.changes import changes_between, decision_changes, marked
+from tine.experiments.conversations import converse, exchanges, turn_trials
+from tine.experiments.scorecard import Mark, Scorecard
+from tine.experiments.scoring import ResultClass, Scorer, canonical, effects
+from tine.experiments.simulated_user import SimulatedUser, prompt_for
 from tine.experiments.trials import (
     Result,
     Trial,
@@ -41,6 +46,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PAUSES_SECONDS = (1, 4, 16, 60)
+_NOT_SERVED = (400, 401, 403, 404)
 _PARTS = ("label", "exception", "exit_code", "result")
 
 
@@ -48,7 +54,8 @@ class ExperimentOptions(TypedDict, total=False):
     """The keyword arguments that every experiment takes, and hands on to its `Scheduler`."""
 
     repo: Repo
-    scorer: Scorer | None
+    scorer: Scorer | Mapping[str, Scorer] | None  # Several have names.
+    may_vary: Sequence[str]  # The fields of effects and results whose changes fail nothing.
     workers: int | None
     executor: str | None  # The address of a cluster, as dask://HOST:PORT.
     timeout: float | None  # The seconds that each run may take.
@@ -62,29 +69,8 @@ class ExperimentOptions(TypedDict, total=False):
     progress: Callable[[int, int], None] | None  # It is told how many trials are done, and how many are planned.
 
 
-@dataclass(frozen=True)
-class Spending:
-    """What an experiment spent. Of its `trials`, earlier experiments had paid for `reused`."""
-
-    trials: int = 0
-    reused: int = 0
-    model_calls: int = 0
-    tokens: int = 0
-    cost: float | None = 0.0  # It is in US dollars, and None if a price is unknown.
-
-    def __add__(self, other: "Spending") -> "Spending":
-        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
-        trials, reused = self.trials + other.trials, self.reused + other.reused
-        return Spending(trials, reused, self.model_calls + other.model_calls, self.tokens + other.tokens, cost)
-
-
 def spent_on(run: Run | None) -> Spending:
-    return sum((_one_call(step, step.cost) for step in live_calls(run)), Spending())
-
-
-def _one_call(step: Step, cost: float | None) -> Spending:
-    tokens = (step.usage.input_tokens or 0) + (step.usage.output_tokens or 0) if step.usage else 0
-    return Spending(model_calls=1, tokens=tokens, cost=cost)
+    return sum((one_call(step, step.cost) for step in live_calls(run)), Spending())
 
 
 def expected(trial: Trial) -> Spending:
@@ -99,7 +85,7 @@ def expected(trial: Trial) -> Spending:
     for step in calls[:1] if run.manifest.imported else calls:
         tokens = step.usage and structs.replace(step.usage, billing=Billing())  # Another model bills by its own rules.
         cost = price(ModelCall("", model, usage=tokens), "", now()) if model and tokens else step.cost
-        total += _one_call(step, cost)
+        total += one_call(step, cost)
     return total
 
 
@@ -113,40 +99,6 @@ def _check_keys(trials: Sequence[Trial]) -> None:
         run, model = trial.case.run, _model_of(trial)
         if run and model and split_target(model)[0] and not run.manifest.imported:
             check_key(model, model_calls_of(original_of(run).steps))
-
-
-class SharedBudget:
-    """Each trial in flight holds a share of what is left, and may spend no more than that."""
-
-    def __init__(self, limit: float | None, workers: int) -> None:
-        check_budget(limit)
-        self.spent = Spending()
-        self._limit, self._workers, self._held = limit, workers, list[float]()
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def share(self, trial: Trial) -> Iterator[float | None]:
-        if self._limit is None:
-            yield None
-            return
-        ample = 3 * (expected(trial).cost or 0)
-        with self._changed:
-            self._changed.wait_for(lambda: not self._held or self._left() >= ample)
-            share = min(self._left(), max(ample, self._left() / self._workers))
-            self._held.append(share)
-        try:
-            yield share
-        finally:
-            with self._changed:
-                self._held.remove(share)
-                self._changed.notify_all()
-
-    def add(self, spending: Spending) -> None:
-        with self._changed:
-            self.spent += spending
-
-    def _left(self) -> float:
-        return 0 if self.spent.cost is None else max(0, (self._limit or 0) - self.spent.cost - sum(self._held))
 
 
 @dataclass
@@ -178,7 +130,10 @@ class Scheduler:
         self,
         *,
         repo: Repo | None = None,
-        scorer: Scorer | None = None,
+        scorer: Scorer | Mapping[str, Scorer] | None = None,
+        may_vary: Sequence[str] = (),
+        simulate_user: str | None = None,
+        max_turns: int | None = None,
         workers: int | None = None,
         executor: str | None = None,
         max_cost: float | None = None,
@@ -187,14 +142,17 @@ class Scheduler:
         estimating: bool = False,
         **trial_options: Any,
     ) -> None:
-        self.repo, self.scorer, self.estimating = repo or open(), scorer, estimating
-        self.judged_by = scorer.model if isinstance(scorer, Judge) else None
+        self.repo, self.may_vary, self.estimating = repo or open(), patterns(may_vary), estimating
         self.options = TrialOptions(**trial_options)
         self._workers = workers or min(8, os.cpu_count() or 1)
         if self._workers < 1 or (self.options.timeout or 1) <= 0:
             raise InputError("--workers and --timeout must be above 0", "give a larger number")
         self._budget, self._fresh, self._progress = SharedBudget(max_cost, self._workers), fresh, progress
-        self._expected: dict[tuple[str, int], Any] = {}
+        self.scorecard = Scorecard(scorer, self._budget)
+        self.judged_by = ", ".join(dict.fromkeys(judge.model for judge in self.scorecard.judges)) or None
+        self._user = None if simulate_user is None else SimulatedUser(simulate_user, max_turns, self._budget)
+        if max_turns is not None and not self._user:
+            raise InputError("--max-turns limits a simulated user", "add --simulate-user MODEL")
         self._lock = threading.Lock()
         self._done = self._total = 0
         self._not_before = 0.0
@@ -209,6 +167,7 @@ class Scheduler:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.scorecard.close()
         if self._cluster:
             self._cluster.close()
 
@@ -220,12 +179,15 @@ class Scheduler:
         if self.estimating:
             turns = (turn for trial in trials for turn in turn_trials(trial))
             costs = (Spending(trials=1, reused=1) if self._known(turn) else expected(turn) for turn in turns)
-            raise _Estimated(sum(costs, Spending()))
+            raise _Estimated(sum([*costs, *self._expected_of_roles(trials)], Spending()))
 
     def results(self, trials: Sequence[Trial]) -> list[Result]:
         self.stop_if_estimating(trials)
+        unpaid = [turn for trial in trials for turn in turn_trials(trial) if turn.case.run and not self._known(turn)]
         if not self._cluster:  # A cluster's workers have their own keys.
-            _check_keys([turn for trial in trials for turn in turn_trials(trial) if not self._known(turn)])
+            _check_keys(unpaid)
+        if paying := next((turn.case.run for turn in unpaid if expected(turn).model_calls), None):
+            self._check_roles(original_of(paying))
         return self.map(self._result, trials)
 
     def run_job(self, job: TrialJob, run: Run, *arguments: Any) -> TrialOutput:
@@ -250,9 +212,35 @@ class Scheduler:
             pool.shutdown(cancel_futures=True)
 
     def outcome(self, run: Run, decided_at: int = 0) -> Any:
-        if self.scorer:
-            return self.scorer(run)
-        return decision(run, decided_at) if decided_at else default_outcome(run)
+        return self.scorecard.outcome(run, decided_at)
+
+    def _check_roles(self, original: Run) -> None:
+        """Refuse before a trial is paid for. A judge must score the original anyway, which also proves its key."""
+        if self._user:
+            self._user.model.check(self._budget)
+        for judge in self.scorecard.judges:
+            judge._asked.check(self._budget)
+            try:
+                judge._verdict(original, self._budget)
+            except AgentError as error:
+                if error.status in _NOT_SERVED:
+                    raise RefusedError(f"the judge {judge.model} refuses: {error.message}", error.hint) from None
+
+    def _expected_of_roles(self, trials: Sequence[Trial]) -> Iterator[Spending]:
+        """Estimate what judges and the simulated user cost, as if each conversation went on to its limit."""
+        turns = [turn for trial in trials for turn in turn_trials(trial) if turn.case.run]
+        originals = {original_of(turn.case.run) for turn in turns if turn.case.run}
+        for judge in self.scorecard.judges:
+            yield from (judge._expected(run, is_new=False) for run in originals)
+            for turn in turns:
+                if turn.case.run and (known := self._known(turn) or (expected(turn).model_calls and turn.case.run)):
+                    yield judge._expected(known, is_new=known == turn.case.run)
+        for trial in trials:
+            if self._user and (planned := turn_trials(trial)) and expected(planned[0]).model_calls:
+                recorded = exchanges(turn.case.run for turn in planned)
+                limit = self._user.limit(len(planned))
+                yield from [self._user.model.expected(prompt_for(recorded, recorded))] * (limit - 1)
+                yield from [expected(planned[-1])] * (limit - len(planned))
 
     def _advance(self, done: int = 0, total: int = 0) -> None:
         with self._lock:
@@ -262,7 +250,11 @@ class Scheduler:
 
     def _result(self, trial: Trial) -> Result:
         if trial.case.turns:
-            return converse(trial, self._result)
+            try:
+                return converse(trial, self._result, self._compare, self._user)
+            except Exception as error:  # A scorer is the user's code.
+                assert trial.case.run
+                return _crashed(error, "the scorer failed: ").unscored(trial.case.name, trial.case.run, trial.number)
         name, run = trial.case.name, trial.case.run
         if run is None:
             return Result(name, None, "error", trial.case.problem, trial.number)
@@ -281,7 +273,7 @@ class Scheduler:
     def _perform(self, trial: Trial, run: Run) -> TrialOutput:
         for pause in (*_PAUSES_SECONDS, None):
             time.sleep(max(0, self._not_before - time.monotonic()))
-            with self._budget.share(trial) as share:
+            with self._budget.share(expected(trial).cost) as share:
                 output = self.run_job(perform, run, trial.forks, replace(self.options, max_cost=share))
                 self._budget.add(spent_on(output.paid_for))
             if not (output.busy and pause):
@@ -310,25 +302,30 @@ class Scheduler:
         unset = [name for name in had.keys() - os.environ.keys() if PLACEHOLDER not in (had[name] or "")]
         return earlier if all(had[name] == restored.get(name) for name in unset) else None
 
+    def _compare(self, originals: Sequence[Run], reruns: Sequence[Run]) -> tuple[Mark, list[Difference]]:
+        return self.scorecard.mark_conversation(originals, reruns), self._changes(originals, reruns)
+
+    def _changes(self, originals: Sequence[Run], reruns: Sequence[Run], decided_at: int = 0) -> list[Difference]:
+        if decided_at:
+            return marked(decision_changes(originals[0], reruns[0], decided_at), self.may_vary)
+        found = changes_between(originals, reruns, self.options.volatile_for(originals[0]))
+        return marked(found, self.may_vary, originals, reruns)
+
     def _judge(self, trial: Trial, original: Run, rerun: Run, *, reused: bool) -> Result:
         at = len(rerun) if original.manifest.imported else 0
-        if (original.id, at) not in self._expected:
-            self._expected[original.id, at] = self.outcome(original, at)
-        was = self._expected[original.id, at]
-        now = was if rerun == original else self.outcome(rerun, at)
+        mark = self.scorecard.mark(original, rerun, at)
         new = sorted(set(effects(rerun)) - set(effects(original)))
         comparison = diff(original, rerun)
-        by_outcome: ResultClass = "same-outcome" if canonical(now) == canonical(was) else "outcome-flip"
-        wanted = original.labels.get("outcome", was) if self.scorer or original.outcome.label is not None else was
-        earned = score(now, wanted)
+        is_same = canonical(mark.now) == canonical(mark.was) and mark.direction != "regressed"
+        by_outcome: ResultClass = "same-outcome" if is_same else "outcome-flip"
         reason = f"attempts {', '.join(new)}" if new else "only one step was rerun" if at else ""
         # No model answered otherwise, so it is the code that makes the run end in another way.
-        if by_outcome == "same-outcome" and not (self.scorer or at or comparison.same or comparison.first_difference):
+        if is_same and not (self.scorecard.scorers or at or comparison.same or comparison.first_difference):
             ending = {part: (getattr(original.outcome, part), getattr(rerun.outcome, part)) for part in _PARTS}
             found = other_ending(original, {k: v for k, v in ending.items() if canonical(v[0]) != canonical(v[1])})
             by_outcome, reason = found.class_, found.reason
             if by_outcome != "same-outcome":
-                was, now, earned = found.expected, found.outcome, 0.0
+                mark = Mark(found.expected, found.outcome, 0.0)
         return Result(
             trial.case.name,
             original.id,
@@ -336,14 +333,15 @@ class Scheduler:
             reason=reason,
             trial=trial.number,
             rerun=rerun,
-            outcome=now,
-            expected=was,
-            score=earned,
             first_difference=comparison.first_difference,
             reused=reused,
+            changes=[] if comparison.same else self._changes([original], [rerun], at),
+            made_up=0 if rerun == original else sum(step.made_up for step in rerun.steps),
+            **mark.fields(),
         )
 
 
 def _crashed(error: Exception, prefix: str = "") -> TrialOutput:
     hint = error.hint if isinstance(error, TineError) else ""
-    return TrialOutput(reason=f"{prefix}{type(error).__name__}: {error}", hint=hint)
+    exit_code = error.exit_code if isinstance(error, RefusedError) else 0
+    return TrialOutput(reason=f"{prefix}{type(error).__name__}: {error}", hint=hint, exit_code=exit_code)

@@ -10,6 +10,8 @@ from tine.actions.expressions import compile_expression
 from tine.api import Run
 from tine.api.filters import facts
 from tine.errors import AgentError, InputError
+from tine.experiments.budget import SharedBudget, Spending
+from tine.experiments.role_model import JUDGE, RoleModel
 
 Scorer = Callable[[Run], Any]
 ResultClass = Literal["identical", "same-outcome", "outcome-flip", "new-effect", "diverged", "error", "ineligible"]
@@ -24,8 +26,8 @@ _SYSTEM = (
 _MAX_CHARACTERS = 2000  # The judge reads this much of each message.
 
 
-def effects(run: Run) -> list[str]:
-    return sorted({step.name for step in run.steps if step.effect})
+def effects(*runs: Run) -> list[str]:
+    return sorted({step.name for run in runs for step in run.steps if step.effect})
 
 
 def default_outcome(run: Run) -> Any:
@@ -94,22 +96,26 @@ class Judge:
     """A scorer that asks a model a yes-or-no question about a run. Each verdict is recorded, and is paid for once."""
 
     def __init__(self, model: str, question: str, *, base_url: str | None = None, api_key: str | None = None) -> None:
-        self.model, self.question, self._base_url, self._api_key = model, question, base_url, api_key
+        self.model, self.question = model, question
+        self._asked = RoleModel(JUDGE, model, _SYSTEM, base_url, api_key)
 
     def __call__(self, run: Run) -> bool:
-        from tine.api.agent import Agent
+        return self._verdict(run, SharedBudget(None, 1))
 
-        prompt = f"Record:\n{json.dumps(_record(run), indent=1, ensure_ascii=False)}\n\nQuestion: {self.question}"
-        key = json.dumps(["judge", self.model, self._base_url, _SYSTEM, prompt])
-        if known := run.recall(key):
-            return _verdict(known.outcome.result)
-        recording: dict[str, Any] = {"app": "judge", "store": run.store_path, "moves_head": False}
-        recording["identity"] = run._record.identity  # It quotes the run, and must be erased with it.
-        answer = Agent(self.model, _SYSTEM, base_url=self._base_url, api_key=self._api_key, **recording).run(prompt)
-        verdict = _verdict(answer.text)
-        if answer.run:
-            answer.run.remember(key)
+    def _verdict(self, run: Run, budget: SharedBudget) -> bool:
+        prompt = self._prompt(run)
+        text, answer = self._asked.ask(run, prompt, budget)
+        verdict = _yes_or_no(text)
+        self._asked.keep(answer, prompt)
         return verdict
+
+    def _expected(self, run: Run, *, is_new: bool) -> Spending:
+        """Estimate its verdict on a run, or with `is_new` on a trial that will be like that run."""
+        prompt = self._prompt(run)
+        return Spending() if not is_new and self._asked.known(run, prompt) else self._asked.expected(prompt)
+
+    def _prompt(self, run: Run) -> str:
+        return f"Record:\n{json.dumps(_record(run), indent=1, ensure_ascii=False)}\n\nQuestion: {self.question}"
 
 
 def _record(run: Run) -> dict[str, object]:
@@ -124,7 +130,7 @@ def _record(run: Run) -> dict[str, object]:
     return {"conversation": conversation, "effects": attempted, "exit_code": run.outcome.exit_code}
 
 
-def _verdict(text: str) -> bool:
+def _yes_or_no(text: str) -> bool:
     word = re.match(r"\W*(yes|no)\b", text, re.IGNORECASE)
     if not word:
         raise AgentError(f"the judge said neither yes nor no: {text[:80]!r}", "ask a question of yes or no")

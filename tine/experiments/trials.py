@@ -21,6 +21,8 @@ from tine.objects.ids import short
 
 if TYPE_CHECKING:
     from tine.engine.divergence import Divergence
+    from tine.engine.effect_changes import Difference
+    from tine.experiments.scorecard import Direction
 
 Given = Run | str | os.PathLike[str]
 Runs = Given | Iterable[Given]
@@ -108,12 +110,12 @@ class TrialOptions:
     max_cost: float | None = None
 
     def replay(self, run: Run) -> Replay:
-        return run.replay(self.command, trust=self.trust, timeout=self.timeout, volatile=self._volatile_for(run))
+        return run.replay(self.command, trust=self.trust, timeout=self.timeout, volatile=self.volatile_for(run))
 
     def rerun(self, run: Run) -> Run:
-        return run.rerun(**vars(replace(self, volatile=self._volatile_for(run))))
+        return run.rerun(**vars(replace(self, volatile=self.volatile_for(run))))
 
-    def _volatile_for(self, run: Run) -> Sequence[str]:
+    def volatile_for(self, run: Run) -> Sequence[str]:
         return self.volatile if run.manifest.harness else ()
 
 
@@ -135,6 +137,12 @@ class Result:
     reused: bool = False  # Whether an earlier experiment paid for it.
     exit_code: int = 0  # The exit code of the error that stopped it.
     turns: Sequence["Result"] = ()  # A session has a result for each turn that was tried. Its own is their worst.
+    changes: Sequence["Difference"] = ()  # How its effects and its result differ from the run's.
+    direction: "Direction | None" = None  # It is None if nothing says what was wanted.
+    made_up: int = 0  # This many of its answers were given to another request, or invented by a model.
+    scores: Mapping[str, float] = field(default_factory=dict)  # Each named scorer has one.
+    unmet: Sequence[str] = ()  # The assertions that do not hold.
+    played: int | None = None  # Once a model has taken the place of the user, it wrote this many messages.
     _hint: str = field(default="", repr=False)  # The hint of that error, which also ends `reason`.
 
     @property

@@ -9,12 +9,13 @@ from typing import Any
 
 from tine.objects.codec import encode
 from tine.providers.base import Provider
-from tine.providers.wire import Json
+from tine.providers.wire import Json, mapping, objects
 
 _SHORTEST_QUOTE = 16  # A shorter text could stand within another message by chance.
 
 # Under `user`, `assistant`, `response_id` and `items`, a turn has what the recording had and what takes its place. The
-# items are its tool calls and results, in the request's own form.
+# items are its tool calls and results, in the request's own form. A turn that the recording never had is `added`: what
+# the user said, and the answer.
 ChangedTurn = Mapping[str, Sequence[Any]]
 
 
@@ -42,6 +43,9 @@ def rewrite_turns(provider: Provider, request: Json, turns: Sequence[ChangedTurn
                 text = text.replace(old, new) if is_quote else text
         if rewrite and text != message.text:
             rewrite(text)
+    for turn in turns:
+        if "added" in turn:
+            _add_turn(provider, request, *turn["added"])
     return encode(request) != before
 
 
@@ -49,6 +53,27 @@ def conversation_of(provider: Provider, request: Json) -> list[Any]:
     """Return the request's own list of messages, or an empty one if it has none."""
     found = request.get(provider.conversation_fields[0])
     return found if isinstance(found, list) else []
+
+
+def _add_turn(provider: Provider, request: Json, question: str, answer: str) -> None:
+    """Put a turn before the last question, in the form of that question."""
+    if isinstance(text := request.get(name := provider.conversation_fields[0]), str):
+        request[name] = [{"role": "user", "content": text}]
+    items = conversation_of(provider, request)
+
+    def is_question(item: Any) -> bool:
+        return any(message.role == "user" for message in provider.messages({name: [item]}))
+
+    n = max((n for n, item in enumerate(items) if is_question(item)), default=0)
+    last = mapping(items[n]) if items else {}
+    if "parts" in last:  # Gemini
+        items[n:n] = [
+            {"role": role, "parts": [{"text": said}]} for role, said in (("user", question), ("model", answer))
+        ]
+    else:
+        in_blocks = any("type" not in block for block in objects(last.get("content")))  # Bedrock
+        for role, said in (("assistant", answer), ("user", question)):
+            items.insert(n, {"role": role, "content": [{"text": said}] if in_blocks else said})
 
 
 def _replace_items(items: list[Any], old: Sequence[Any], new: Sequence[Any]) -> None:

@@ -1,27 +1,30 @@
 """The results of experiments, for a terminal."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import click
 
 from tine.experiments.acceptance import Acceptance
 from tine.experiments.blame import Blame
+from tine.experiments.budget import Spending
 from tine.experiments.eval import AbTest, Evaluation
 from tine.experiments.fuzz import Fuzzing
 from tine.experiments.gate import Gate
 from tine.experiments.matrix import Cell, Matrix
 from tine.experiments.monitor import Check
-from tine.experiments.scheduler import Spending
 from tine.experiments.statistics import Interval
 from tine.experiments.trials import Result, Tally
 from tine.history.changes import changes as changes_between
-from tine.report import verdicts
+from tine.report import rows, verdicts
+from tine.report.rows import counts, detail
 from tine.report.text import bold, changes, counted, dim, dollars, labelled, one_line, run_id, value
 
 _COLOURS = {"identical": "green", "same-outcome": "green", "ineligible": "yellow"}
 _MAX_EXPLAINED = 3
+_MAX_NOTES = 10
 
 
 def share(found: Interval | None, show: Callable[[float], str] = "{:.0%}".format) -> str:
@@ -31,55 +34,104 @@ def share(found: Interval | None, show: Callable[[float], str] = "{:.0%}".format
     return f"{show(found.value)} ({bounds})"
 
 
-def detail(result: Result) -> str:
-    if result.turns:
-        flips = ((n, turn) for n, turn in enumerate(result.turns, 1) if turn.class_ == "outcome-flip")
-        return "; ".join(filter(None, [result.reason, *(f"in turn {n}, {detail(turn)}" for n, turn in flips)]))
-    step = f"step {result.first_difference}: " if result.first_difference else ""
-    if result.class_ == "outcome-flip" and result.score is not None:
-        return f"{step}{value(result.expected)} → {value(result.outcome)}"
-    return step + result.reason if result.reason else ""
-
-
-def counts(results: Sequence[Result]) -> str:
-    return ", ".join(f"{n} {class_}" for class_, n in Counter(result.class_ for result in results).most_common())
-
-
 def spending(spent: Spending, verb: str = "spent") -> Iterator[str]:
     reused = f" ({spent.reused} from earlier experiments)" if spent.reused else ""
     calls = f"{counted(spent.model_calls, 'model call')}, {counted(spent.tokens, 'token')}"
     yield labelled(verb, f"{counted(spent.trials, 'trial')}{reused}, {calls}, cost {dollars(spent.cost)}")
 
 
-def _footer(spent: Spending, judge: str | None, results: Sequence[Result]) -> Iterator[str]:
+def _footer(spent: Spending, judge: str | None, results: Sequence[Result], user: str | None = None) -> Iterator[str]:
     for reason, n in Counter(result.reason for result in results if result.score is None).most_common(_MAX_EXPLAINED):
         yield labelled("left out", f"{counted(n, 'trial')}: {one_line(reason, 300)}")
     if any(result.rerun and result.rerun.manifest.imported for result in results):
         yield labelled("note", "of an imported run only one step was rerun, and its decision is the outcome")
-    if judge:
-        yield labelled("note", f"the outcomes are model-judged, by {one_line(judge)}")
+    yield from (labelled("note", note) for note in _by_models(judge, user))
     yield from spending(spent)
 
 
-def _rows(results: Sequence[Result]) -> Iterator[str]:
+def _by_models(judge: str | None, user: str | None) -> Iterator[str]:
+    if judge:
+        yield f"the outcomes are model-judged, by {one_line(judge)}"
+    if user:
+        yield f"where the agent's answer changed, the user is a model, {one_line(user)}"
+
+
+def notes(result: Result) -> list[str]:
+    return [*rows.notes(_as_json(result))]
+
+
+def caveats(results: Sequence[Result]) -> str:
+    return rows.caveats([*map(_as_json, results)])
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    return vars(result) | {"changes": [*map(vars, result.changes)]}
+
+
+def _rows(results: Sequence[Result], failures: Sequence[Result] | None = None) -> Iterator[str]:
+    failed = {*map(id, failures or ())}
     for result in results:
-        class_ = click.style(f"{result.class_:<12}", fg=_COLOURS.get(result.class_, "red"))
+        colour = "red" if id(result) in failed else "green" if result.direction == "improved" else None
+        class_ = click.style(f"{result.class_:<12}", fg=colour or _COLOURS.get(result.class_, "red"))
         rerun = f"  {run_id(result.rerun.id)}" if result.rerun and result.rerun.id != result.run else ""
-        yield f"  {class_}  {one_line(result.name)}{rerun}  {dim(one_line(detail(result), 300))}".rstrip()
+        direction = f"  {result.direction}" if result.direction in ("improved", "regressed") else ""
+        yield f"  {class_}  {one_line(result.name)}{rerun}{direction}  {dim(one_line(detail(result), 300))}".rstrip()
+        told = notes(result)
+        yield from (f"      {note}" for note in told[:_MAX_NOTES])
+        if told[_MAX_NOTES:]:
+            yield dim(f"      and {len(told) - _MAX_NOTES} more, which --json lists")
 
 
-def _verdict(result: Gate) -> str:
-    return f"{bold('passed', 'green') if result.ok else bold('failed', 'red')}: {counts(result.results)}"
+def summary(result: Gate) -> Iterator[tuple[str, str]]:
+    """Yield the lines that follow the verdict, each with its label."""
+    results = result.results
+    if told := rows.directions(results):
+        yield "direction", told
+    if changed := sum(any(not change.may_vary for change in row.changes) for row in results):
+        strict = "--may-vary FIELD lets one differ" if result.strict else "--strict fails on these"
+        yield "changed", f"effects or results in {changed} of {len(results)}; {strict}"
+    if resting := [row for row in results if row.made_up]:
+        others = [row for row in results if not row.made_up]
+        yield "made up", f"answers in {len(resting)} of {len(results)}: {counts(resting)}{_mean(resting)}"
+        if others:
+            yield "the rest", f"{counts(others)}{_mean(others)}"
+    if isinstance(result, Evaluation):
+        if result.asserted:
+            yield "asserted", f"does not hold in {counted(sum(bool(row.unmet) for row in results), 'trial')}"
+        if result.score:
+            yield "score", f"{share(result.score, '{:.2f}'.format)}, over {counted(result.score.n, 'run')}"
+        yield from _named(result.scores)
+        if result.trials > 1 and result.pass_all is not None:
+            yield f"pass^{result.trials}", f"{result.pass_all:.2f}"
+        yield from (("note", note) for note in _by_models(result.judged_by, result.user_played_by))
+
+
+def _named(scores: Mapping[str, Interval | None]) -> Iterator[tuple[str, str]]:
+    return (("", f"{one_line(name, 100)}: {share(found, '{:.2f}'.format)}") for name, found in scores.items())
+
+
+def _mean(results: Sequence[Result]) -> str:
+    scores = [result.score for result in results if result.score is not None]
+    return f"; score {fmean(scores):.2f}" if scores else ""
+
+
+def _verdict(result: Gate) -> Iterator[str]:
+    doubts = caveats(result.results)
+    word = bold(f"passed{doubts}", "yellow" if doubts else "green") if result.ok else bold("failed", "red")
+    yield f"{word}: {counts(result.results)}"
+    yield from (labelled(*line) for line in summary(result))
 
 
 def gate(result: Gate) -> Iterator[str]:
-    yield from _rows(result.results)
-    diverged = [(failure.name, failure.divergence) for failure in result.failures if failure.divergence]
-    for name, divergence in diverged[:_MAX_EXPLAINED]:
-        yield f"\n{bold(one_line(name))}"
-        yield from verdicts.divergence(divergence)
-    yield f"\n{_verdict(result)}" if diverged else _verdict(result)
-    if diverged:
+    yield from _rows(result.results, result.failures)
+    causes = rows.by_cause([failure for failure in result.failures if failure.divergence])
+    for first, *others in causes[:_MAX_EXPLAINED]:
+        assert first.divergence
+        yield f"\n{bold(one_line(first.name))}" + (f", and {len(others)} more in the same way" if others else "")
+        yield from verdicts.divergence(first.divergence)
+    yield from [""] if causes else []
+    yield from _verdict(result)
+    if causes:
         yield labelled("next", "`tine eval` shows where the change leads, and `tine accept` records it as intended")
 
 
@@ -90,23 +142,18 @@ def acceptance(result: Acceptance) -> Iterator[str]:
 
 
 def evaluation(result: Evaluation) -> Iterator[str]:
-    yield from _rows(result.results)
-    yield _verdict(result)
-    if result.asserted:
-        failed = sum(row.outcome is False for row in result.results)
-        yield labelled("asserted", f"does not hold in {counted(failed, 'trial')}")
-    if result.score:
-        yield labelled("score", f"{share(result.score, '{:.2f}'.format)}, over {counted(result.score.n, 'run')}")
-    if result.trials > 1 and result.pass_all is not None:
-        yield labelled(f"pass^{result.trials}", f"{result.pass_all:.2f}")
-    yield from _footer(result.spent, result.judged_by, [r for r in result.results if r.score is not None])
+    yield from _rows(result.results, result.failures)
+    yield from _verdict(result)
+    yield from _footer(result.spent, None, [r for r in result.results if r.score is not None])
 
 
 def comparison(result: AbTest) -> Iterator[str]:
     for name, arm in (("A", result.a), ("B", result.b)):
         told = arm.edits["model"] if arm.edits.keys() == {"model"} else value(arm.edits)
         yield f"{bold(name)} {one_line(told, 100)}"
-        yield labelled("score", share(arm.score, "{:.2f}".format))
+        yield from _rows([row for row in arm.results if notes(row) or row.direction in ("improved", "regressed")])
+        yield labelled("score", share(arm.score, "{:.2f}".format) + caveats(arm.results))
+        yield from (labelled(*line) for line in _named(arm.scores))
         yield labelled("cost", share(arm.cost, lambda amount: dollars(max(0, amount))))
         yield labelled("latency", share(arm.seconds, lambda seconds: f"{max(0, seconds):.2f} s"))
     yield f"{bold('B against A')}: {result.wins} won, {result.losses} lost, {result.ties} tied"
@@ -117,7 +164,7 @@ def comparison(result: AbTest) -> Iterator[str]:
     yield bold(told) + ("" if result.p_value is None else f" (p = {result.p_value:.3g}, exact sign test over runs)")
     if result.verdict == "not enough trials":
         yield labelled("hint", "it takes 6 runs to show a difference; more trials of one run count as one")
-    yield from _footer(result.spent, result.judged_by, [*result.a.results, *result.b.results])
+    yield from _footer(result.spent, result.judged_by, [*result.a.results, *result.b.results], result.user_played_by)
 
 
 def _outcome(tally: Tally) -> str:

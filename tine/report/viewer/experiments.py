@@ -9,6 +9,7 @@ from tine.api import Diff
 from tine.api.experiments import trials_in
 from tine.experiments.scoring import canonical
 from tine.history.changes import changes
+from tine.report import rows
 from tine.report.text import counted
 from tine.report.viewer.runs import PAIRS, comparison, divergence
 from tine.report.viewer.site import Site
@@ -24,6 +25,7 @@ _MAX_CHECKS = 60
 def page(site: Site, document: Json) -> str:
     kind = document["experiment"]
     values: Json = {"document": document, "verdict": verdict(document), "flipped": _flipped, "extent": _extent}
+    values |= {"notes": rows.notes}
     values |= {"diffs": {} if site.served else dict(islice(_diffs(site, document), _MAX_DIFFS))}
     values |= {"divergence": lambda result: divergence(site, result["run"], result["divergence"])}
     if kind == "fuzz" and (small := document["shrunk"]):
@@ -40,7 +42,12 @@ def verdict(document: Json) -> tuple[str, str]:
         case "gate" | "eval":
             classes = Counter(result["class"] for result in document["results"]).most_common()
             told = ", ".join(f"{n} {class_}" for class_, n in classes)
-            return ("good", f"Passed: {told}") if document["ok"] else ("bad", f"Failed: {told}")
+            doubts = rows.caveats(document["results"])
+            return (
+                ("warn" if doubts else "good", f"Passed{doubts}: {told}")
+                if document["ok"]
+                else ("bad", f"Failed: {told}")
+            )
         case "accept":
             return "plain", f"Replaced {counted(len(document['replaced']), 'file')}"
         case "ab":
@@ -68,10 +75,10 @@ def verdict(document: Json) -> tuple[str, str]:
 def monitor_page(site: Site, checks: Sequence[Json]) -> str:
     """Draw a row for each run and a column for each check, with the first trial of that check."""
     recent, standing = checks[-_MAX_CHECKS:], dict[str, Json]()
-    rows: dict[str, dict[int, Json]] = defaultdict(dict)
+    by_run: dict[str, dict[int, Json]] = defaultdict(dict)
     for n, check in enumerate(recent):
         for result in check["results"]:
-            rows[result["name"]].setdefault(n, result)
+            by_run[result["name"]].setdefault(n, result)
     alerts: list[Json] = []
     for check in checks:
         for key in check.get("cleared", ()):
@@ -82,7 +89,7 @@ def monitor_page(site: Site, checks: Sequence[Json]) -> str:
             if is_trouble:
                 standing.get(alert["key"], {}).update(open=False)  # No webhook took it, so it was raised again.
                 standing[alert["key"]] = alerts[-1]
-    values = {"total": len(checks), "rows": rows, "alerts": alerts[::-1], "standing": standing}
+    values = {"total": len(checks), "rows": by_run, "alerts": alerts[::-1], "standing": standing}
     return site.page("experiments/monitor", checks=recent, diffs={}, **values)
 
 

@@ -1,0 +1,173 @@
+"""Scores a trial against its run, and says whether it is better or worse where something says what was wanted."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal
+
+from tine.api import Run
+from tine.errors import InputError
+from tine.experiments.budget import SharedBudget
+from tine.experiments.scoring import Assertion, Judge, Scorer, canonical, decision, default_outcome, effects, score
+from tine.store.notes import notes_of
+
+Direction = Literal["improved", "regressed", "unchanged"]
+WANTED = "outcome"  # The label of this name says what a run should have come to.
+
+# A run that declares no outcome may show the wanted one in any of these.
+_UNDECLARED: tuple[Callable[[Run], Any], ...] = (
+    default_outcome,
+    lambda run: run.result,
+    lambda run: run.outcome.stdout.strip(),
+)
+
+
+@dataclass(frozen=True)
+class Mark:
+    was: Any
+    now: Any
+    score: float
+    direction: Direction | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    unmet: Sequence[str] = ()  # The assertions that do not hold, by name.
+
+    def fields(self) -> dict[str, Any]:
+        """Return it as the fields of a `Result`."""
+        rest = {name: getattr(self, name) for name in ("score", "direction", "scores", "unmet")}
+        return {"expected": self.was, "outcome": self.now, **rest}
+
+
+def labels_of(run: Run) -> dict[str, Any]:
+    """Return the labels of a run, with those that its copy in the store got after it was promoted."""
+    sources = [run._objects, *([run._store] if run._store.exists and run._store.has_run(run.id) else [])]
+    notes = sorted((note for each in sources for note in notes_of(each, run.id, "label")), key=lambda n: n.created)
+    return {key: value for note in notes for key, value in note.body.items()}
+
+
+def direction_of(was_right: bool, is_right: bool) -> Direction:
+    return "unchanged" if was_right == is_right else "improved" if is_right else "regressed"
+
+
+def worst(directions: Iterable[Direction | None]) -> Direction | None:
+    """One regression outweighs any number of improvements."""
+    found = set(directions)
+    order: tuple[Direction, ...] = "regressed", "improved", "unchanged"
+    return next((each for each in order if each in found), None)
+
+
+def combined(scores: Sequence[float]) -> float:
+    """Passes and failures pass only together. Other scores are averaged."""
+    return min(scores) if set(scores) <= {0, 1} else fmean(scores)
+
+
+class Scorecard:
+    """The scorers of one experiment. One that stands alone has the empty name."""
+
+    def __init__(self, scorer: Scorer | Mapping[str, Scorer] | None, budget: SharedBudget) -> None:
+        self.scorers = dict(scorer) if isinstance(scorer, Mapping) else {"": scorer} if scorer else {}
+        if not all(map(callable, self.scorers.values())):
+            raise InputError("a scorer is a function of a run", "give one, or a dict of them by name")
+        self.judges = [each for each in self.scorers.values() if isinstance(each, Judge)]
+        self.asserts = any(isinstance(each, Assertion) for each in self.scorers.values())
+        self._budget, self._lock = budget, threading.Lock()
+        self._of_originals: dict[tuple[str, int], Any] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def outcome(self, run: Run, decided_at: int = 0) -> Any:
+        if not self.scorers:
+            return decision(run, decided_at) if decided_at else default_outcome(run)
+        outcomes = {name: self._scored(scorer, run) for name, scorer in self.scorers.items()}
+        return outcomes.get("", outcomes)
+
+    def mark(self, original: Run, rerun: Run, decided_at: int = 0) -> Mark:
+        if (original.id, decided_at) not in self._of_originals:
+            self._of_originals[original.id, decided_at] = self.outcome(original, decided_at)
+        was = self._of_originals[original.id, decided_at]
+        now = was if rerun == original else self.outcome(rerun, decided_at)
+        labels = labels_of(original)
+        if not self.scorers:
+            return _by_label(original, rerun, labels, Mark(was, now, score(now, was)), decided_at)
+        if "" in self.scorers:
+            return _by_scorer("", self.scorers[""], was, now, labels)
+        marks = {name: _by_scorer(name, each, was[name], now[name], labels) for name, each in self.scorers.items()}
+        scores = {name: each.score for name, each in marks.items()}
+        direction, unmet = worst(m.direction for m in marks.values()), [n for m in marks.values() for n in m.unmet]
+        return Mark(was, now, combined([*scores.values()]), direction, scores, unmet)
+
+    def mark_conversation(self, originals: Sequence[Run], reruns: Sequence[Run]) -> Mark:
+        """Score conversations whose turns do not line up: by the last turn, or else by all that each came to."""
+        if self.scorers:
+            return self.mark(originals[-1], reruns[-1])
+        was, now = (_summary(side) for side in (originals, reruns))
+        wanted = [canonical(labels[WANTED]) for labels in map(labels_of, originals) if WANTED in labels]
+        was_right, is_right = (
+            {canonical(run.outcome.label) for run in side} >= {*wanted} for side in (originals, reruns)
+        )
+        if wanted and was_right != is_right:
+            told = ([run.outcome.label for run in side] for side in (originals, reruns))
+            return Mark(next(told), next(told), float(is_right), direction_of(was_right, is_right))
+        return Mark(was, now, float(is_right and was == now), "unchanged" if wanted else None)
+
+    def _scored(self, scorer: Scorer, run: Run) -> Any:
+        outcome = scorer._verdict(run, self._budget) if isinstance(scorer, Judge) else scorer(run)
+        return self._awaited(outcome) if inspect.isawaitable(outcome) else outcome
+
+    def _awaited(self, outcome: Awaitable[Any]) -> Any:
+        """All scorers share one loop, since an async client belongs to the loop on which it was first used."""
+
+        async def wait() -> Any:
+            return await outcome
+
+        def serve(loop: asyncio.AbstractEventLoop) -> None:
+            with asyncio.Runner(loop_factory=lambda: loop):
+                loop.run_forever()
+
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=serve, args=(self._loop,), daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+
+
+def _summary(turns: Sequence[Run]) -> str:
+    """Return the outcome that was declared last, or else the exit status, and the effects of all turns."""
+    declared = [str(run.outcome.label) for run in turns if run.outcome.label is not None]
+    ending = declared[-1:] or [f"exit {max(run.outcome.exit_code or 0 for run in turns)}"]
+    return ", ".join([*ending, *(effects(*turns) or ["no effect"])])
+
+
+def _by_label(original: Run, rerun: Run, labels: Mapping[str, Any], plain: Mark, decided_at: int) -> Mark:
+    if WANTED not in labels:
+        return plain
+    wanted, pairs = canonical(labels[WANTED]), [(plain.was, plain.now)]
+    is_declared = not decided_at and (original.outcome.label, rerun.outcome.label) != (None, None)
+    if not (is_declared or decided_at):
+        pairs = [(read(original), read(rerun)) for read in _UNDECLARED]
+    for was, now in pairs:
+        if is_declared or wanted in (canonical(was), canonical(now)):
+            crashes = bool(rerun.outcome.exit_code and not original.outcome.exit_code)
+            is_right = canonical(now) == wanted and not (crashes and is_declared)
+            return Mark(was, now, float(is_right), direction_of(canonical(was) == wanted, is_right))
+    return plain
+
+
+def _by_scorer(name: str, scorer: Scorer, was: Any, now: Any, labels: Mapping[str, Any]) -> Mark:
+    """A named scorer is held to the label of its name. A truth value needs no label: true is what is wanted."""
+    key, are_verdicts = name or WANTED, isinstance(was, bool) and isinstance(now, bool)
+    is_comparable = key in labels and not isinstance(scorer, Assertion | Judge)
+    if is_comparable and _sort_of(labels[key]) == _sort_of(now):
+        was_right, is_right = (canonical(each) == canonical(labels[key]) for each in (was, now))
+        return Mark(was, now, float(is_right), direction_of(was_right, is_right))
+    unmet = [name or scorer._text] if isinstance(scorer, Assertion) and not now else []
+    return Mark(was, now, score(now, was), direction_of(was, now) if are_verdicts else None, unmet=unmet)
+
+
+def _sort_of(value: Any) -> str:
+    return "verdict" if isinstance(value, bool) else "number" if isinstance(value, int | float) else "other"
