@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec import UNSET
 
@@ -65,6 +65,25 @@ class RunOptions:
     moves_head: bool = True
     program: "Callable[[], Program] | None" = None  # It runs in place of the recorded command.
     binding: str = ""  # It tells that program apart from others.
+
+
+class ReplayOptions(TypedDict, total=False):
+    """The keyword arguments of `Run.replay`."""
+
+    volatile: Sequence[str]
+    timeout: float | None
+    trust: bool
+    output: IO[Any] | None
+
+
+class RerunOptions(ReplayOptions, total=False):
+    """The keyword arguments of `Run.rerun`."""
+
+    allow_effects: Sequence[str]
+    max_cost: float | None
+    stubs: Mapping[str, Any] | None
+    read_only: Sequence[str]
+    name: str | None
 
 
 class Run:
@@ -324,6 +343,12 @@ class Run:
         plan = Plan("replay", str(self.store_path), volatile=patterns(volatile), timeout=timeout)
         return self._replayed(self._replayer(command, trust).replay(plan, output or _DISCARD))
 
+    async def areplay(self, command: Command | None = None, **options: Unpack[ReplayOptions]) -> Replay:
+        """Replay without blocking the event loop. Cancelling the task ends the program."""
+        from tine.runtime.cancellation import cancellable
+
+        return await cancellable(lambda: self.replay(command, **options))
+
     def check(self, command: Command | None = None, *, volatile: Sequence[str] = (), trust: bool = False) -> Check:
         """Replay as CI would: in a copy of the project, with another home folder and no keys.
 
@@ -408,6 +433,12 @@ class Run:
             raise RerunError(f"the rerun stopped at step {found.step}: {found.reason}", hint, found, run)
         assert run
         return run
+
+    async def arerun(self, command: Command | None = None, **options: Unpack[RerunOptions]) -> "Run":
+        """Rerun without blocking the event loop. Cancelling the task ends the program, and keeps what was paid for."""
+        from tine.runtime.cancellation import cancellable
+
+        return await cancellable(lambda: self.rerun(command, **options))
 
     def resume(
         self,

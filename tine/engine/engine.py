@@ -97,6 +97,7 @@ class Engine:
         self.is_live = plan.mode == "record"  # The program acts on the world. A resume gets there later.
         self.is_strict = plan.mode == "replay"  # Nothing that the program does will ever reach the world.
         self.closed = self.stopped = self.covers_process = False
+        self.is_cancelled = False  # Another thread sets this, to stop a run in this process at its next call.
         self.detached = False  # The run is over, and the program goes on unobserved.
         self.is_background = False  # It makes no run, and only looks on.
         self.offspring: list[Lane] = []  # The tasks and threads of a warm run that are the program's own.
@@ -332,6 +333,8 @@ class Engine:
     def _answer(self, make_call: Callable[[], Call], lane: Lane, site: str | None) -> Wait[Live | Served]:
         if self.closed and self.plan.run:
             raise SystemExit  # A finalizer or a daemon thread must not go live after the end.
+        if self.is_cancelled:
+            self.refuse("the task that awaited it was cancelled", "run it again")
         self._settle()
         self.siblings.catch_up()
         call = make_call()

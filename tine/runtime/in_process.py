@@ -13,6 +13,7 @@ from tine.engine.events import Attached, Exited
 from tine.engine.plan import Plan
 from tine.engine.recorder import Field
 from tine.engine.session import Session
+from tine.runtime import cancellation
 from tine.runtime.embedded import exit_code_of
 from tine.runtime.launcher import Stream
 from tine.runtime.program import Program
@@ -49,6 +50,8 @@ class InProcessProgram(Program):
                 engine.recorder.describe(name, getattr(engine.recorded, name))
             sources.describe_loaded(Session(engine.main))
             engine.recorder.append(Attached("" if plan.mode == "resume" else self._enforcement))
+            if awaited := cancellation.CURRENT.get():
+                awaited.add(lambda: setattr(engine, "is_cancelled", True))
         error = None
         with lanes.entered(engine.main):
             engine.main.adopt_running_task()

@@ -7,6 +7,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
@@ -20,6 +21,7 @@ from tine.engine.plan import Plan
 from tine.errors import InputError, StoreError
 from tine.objects.codec import Value
 from tine.objects.model import Gap
+from tine.runtime import cancellation
 from tine.runtime.planting import plant
 from tine.store.journal import JournalFile
 
@@ -70,12 +72,23 @@ def _outer_sandbox(plan: Plan) -> Callable[[], object] | None:
 
 def start(launch: Launch, confine: Callable[[], object] | None, close_fds: bool = True) -> subprocess.Popen[bytes]:
     streams: dict[str, Any] = {"stdin": launch.stdin, "stdout": launch.stdout, "stderr": launch.stderr}
+    awaited = cancellation.CURRENT.get()
+    streams |= {"process_group": 0} if awaited else {}  # The command may be a shell, with the program as its child.
     try:
-        return subprocess.Popen(
+        child = subprocess.Popen(
             launch.command, preexec_fn=confine, close_fds=close_fds, cwd=launch.folder, env=launch.environ, **streams
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise _cannot_run(launch.command[0], getattr(error, "strerror", error)) from None
+    if awaited:
+        awaited.add(partial(_kill_group, child))
+    return child
+
+
+def _kill_group(child: subprocess.Popen[bytes]) -> None:
+    if child.returncode is None:  # Once it has been waited for, its id may be another's.
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
 
 
 def supervise(child: subprocess.Popen[bytes], timeout: float | None) -> tuple[int | None, bool]:
