@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tine.api.agent import Agent, AgentResult
     from tine.api.interop import Import
     from tine.api.production import ASGIMiddleware, WSGIMiddleware, entry, record
+    from tine.api.setting_up import init
     from tine.capture.tools import identify, outcome, retrieval, state, tool
     from tine.engine.values import register
     from tine.experiments.acceptance import accept
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tine.experiments.scoring import Assertion, Judge
     from tine.privacy.redaction import redact
     from tine.report.keeping import keep
+    from tine.report.textconv import textconv
     from tine.report.viewer.standalone import html
     from tine.signing.keys import PrivateKey, keygen
     from tine.web.server import asgi_app, serve
@@ -76,6 +78,7 @@ __all__ = [
     "gate",
     "html",
     "identify",
+    "init",
     "keep",
     "keygen",
     "matrix",
@@ -89,6 +92,7 @@ __all__ = [
     "retrieval",
     "serve",
     "state",
+    "textconv",
     "tool",
     "ui",
     "warm",
@@ -115,6 +119,8 @@ _HOMES = {
     **dict.fromkeys(("asgi_app", "serve"), "tine.web.server"),
     "redact": "tine.privacy.redaction",
     "ui": "tine.web.viewer.ui",
+    "init": "tine.api.setting_up",
+    "textconv": "tine.report.textconv",
     "keep": "tine.report.keeping",
     "html": "tine.report.viewer.standalone",
     "register": "tine.engine.values",

@@ -40,7 +40,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def load() -> Settings:
-    path, table = _nearest_table()
+    path, table = nearest_table()
     fields = {name.replace("-", "_"): value for name, value in table.items()}
     for name in ("store", "sign"):
         if isinstance(fields.get(name), str):
@@ -60,7 +60,7 @@ def _checked(fields: dict[str, Any], where: str, strict: bool) -> Settings:
         raise InputError(f"{where}: {error}", f"the settings are {', '.join(Settings.__struct_fields__)}") from None
 
 
-def _nearest_table() -> tuple[Path, dict[str, Any]]:
+def nearest_table() -> tuple[Path, dict[str, Any]]:
     here = Path.cwd()
     for path in (folder / name for folder in (here, *here.parents) for name in ("tine.toml", "pyproject.toml")):
         if not os.path.isfile(path):

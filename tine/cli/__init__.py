@@ -31,9 +31,9 @@ Exit codes:
 """
 
 _SECTIONS = {
-    "Start here": [start.demo, start.completion],
+    "Start here": [start.init, start.demo, start.completion],
     "Run an agent": [record.record, replay.replay, replay.check, replay.fork, replay.rerun, record.resume],
-    "Look": [inspect.log, inspect.stats, inspect.show, inspect.diff, inspect.ui, inspect.reflog],
+    "Look": [inspect.log, inspect.stats, inspect.show, inspect.diff, inspect.textconv, inspect.ui, inspect.reflog],
     "Test": [test.promote, test.label, test.gate, test.accept, test.evaluate, test.monitor],
     "Experiment": [experiment.ab, experiment.fuzz, experiment.matrix, experiment.blame, experiment.experiments],
     "Keep and check": [pack.pack, pack.unpack, pack.verify, pack.fsck],

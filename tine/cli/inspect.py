@@ -1,4 +1,4 @@
-"""`log`, `stats`, `show`, `diff`, `ui` and `reflog`, the commands that look at runs."""
+"""`log`, `stats`, `show`, `diff`, `textconv`, `ui` and `reflog`, the commands that look at runs."""
 
 import threading
 from functools import wraps
@@ -120,6 +120,19 @@ def diff(cli: CliContext, a: str, b: str, html: str | None) -> int:
     options.write_page(html, result)
     cli.say(lambda: report.documents.diff(result), report.verdicts.diff(result))
     return int(not result.same)
+
+
+@command()
+@click.argument("file")
+def textconv(cli: CliContext, file: str) -> None:
+    """Print a .tine file as stable text. After `tine init`, git diff shows this.
+
+    \b
+    Example:
+      tine textconv golden/kettle.tine
+    """
+    text = tine.textconv(file)
+    cli.say(lambda: {"text": text}, [text.removesuffix("\n")])
 
 
 @command()

@@ -1,9 +1,27 @@
-"""`demo` and `completion`, the commands that a new user starts with."""
+"""`init`, `demo` and `completion`, the commands that a new user starts with."""
 
 import click
 
+import tine
+from tine.cli import report
 from tine.cli.context import CliContext, command
 from tine.errors import InputError
+
+
+@command()
+def init(cli: CliContext) -> None:
+    """Set up this folder: strict settings, .gitignore, and .tine files in git diff.
+
+    It only adds to your files, and is safe to run again. Each clone needs it once, for git's diff driver.
+
+    \b
+    Example:
+      tine init
+    """
+    done = tine.init()
+    lines = [f"Wrote {report.text.one_line(path)}" for path in done.written] or ["Nothing was left to write."]
+    lines += (report.text.labelled("note", note) for note in done.notes)
+    cli.say(lambda: {"written": [*map(str, done.written)], "notes": done.notes}, lines)
 
 
 @command()
