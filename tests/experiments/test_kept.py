@@ -70,6 +70,15 @@ def test_no_credential_is_among_the_settings(project, shopkeeper, monkeypatch):
     assert "POST *" in experiment.settings["stubs"] and token.encode() not in project.stored()
 
 
+def test_a_store_that_cannot_be_used_loses_no_result(project, golden):
+    shutil.rmtree(project / ".tine")
+    (project / ".tine").mkdir()
+    (project / ".tine/other-tools-file").touch()
+    done = project.tine("gate", "golden", "--trust")
+    assert "3 identical" in done.stdout and "the experiment is not kept" in done.stderr
+    assert project.json("show", golden[0])["experiments"] == []
+
+
 def test_bad_names_cost_nothing(project, shopkeeper):
     shopkeeper()
     assert "cannot be the name" in project.tine("eval", "HEAD", "--fresh", "--name", "a b", code=2).stderr
@@ -110,8 +119,10 @@ def test_an_erasure_reaches_a_deleted_experiment_and_a_file_brings_nothing_back(
     )
     file = tine.promote(run, "golden")
     assert "ann@example.org" in json.dumps(tine.keep(tine.evaluate, file, name="one")[1].results)
+    flags = [run.id, "--step", 1] if whom == "step" else ["--user", "ann"]
+    assert project.json("erase", *flags, "--dry-run")["experiments"] == [project.repo.experiment("one").id]
     project.repo.remove_experiments("one")
-    project.repo.erase(run, 1) if whom == "step" else project.repo.erase(user="ann")
+    project.tine("erase", *flags)
     assert b"ann@example.org" not in project.stored()
     with pytest.warns(UserWarning, match="has been erased here"):
         result, experiment = tine.keep(tine.gate, file, trust=True)

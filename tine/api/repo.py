@@ -292,7 +292,7 @@ class Repo:
                 quoted = {run for each in named for run in each.runs} - deleted
                 runs += map(self.get, filter(self._store.has_run, sorted(quoted)))
         ids = {run.id for run in runs}
-        related = (Experiment(self._store, id_) for id_ in {e for run in ids for e in self._store.experiments_on(run)})
+        related = (Experiment(self._store, id_) for id_ in self._store.experiments_on(*ids))
         return runs, sorted(each.id for each in {*experiments, *(e for e in related if ids.issuperset(e.runs))})
 
     def pull(

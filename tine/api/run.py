@@ -20,7 +20,7 @@ from tine.api import results
 from tine.api.experiments import Experiment
 from tine.api.results import Check, Coverage, Edit, Outcome, Receipt, Replay, RerunError
 from tine.api.step import Step, numbered, total_cost
-from tine.errors import InputError, IntegrityError, RefusedError
+from tine.errors import InputError, IntegrityError, RefusedError, StoreError
 from tine.history.background import with_fetched_usage
 from tine.history.changes import Change
 from tine.history.diff import Comparison, StepDiff
@@ -216,7 +216,12 @@ class Run:
     @property
     def experiments(self) -> list[Experiment]:
         """The experiments in its store that tried it or made it, newest first."""
-        return [Experiment(self._store, id_) for id_ in reversed(self._store.experiments_on(self.id))]
+        try:
+            return [Experiment(self._store, id_) for id_ in reversed(self._store.experiments_on(self.id))]
+        except (InputError, IntegrityError, StoreError):
+            if self._objects.plain is self._store:
+                raise
+            return []  # A file can be read, whatever is wrong with the store beside it.
 
     @property
     def trusted(self) -> bool:

@@ -33,11 +33,13 @@ class Erasure:
     payloads: int
     remains: Sequence[str]  # where the same text is still to be found
     dry_run: bool
+    experiments: Sequence[Id] = ()  # those that quote it, and go whole
 
 
 def erase(store: Store, run: Id, n: int, reason: str | None = None, dry_run: bool = False) -> Erasure:
     plan = ErasurePlan(store, run, n)
     plan.check_holds()
+    experiments = store.experiments_on(*(id_ for id_, found in plan.blobs.items() if found))
     if not dry_run:
         store.write(lambda batch: plan.write(batch, reason))
         purge(store)
@@ -46,7 +48,7 @@ def erase(store: Store, run: Id, n: int, reason: str | None = None, dry_run: boo
     if not dry_run and (left := store.write(lambda batch: sum(map(batch.has, blobs - plan.common)))):
         remains.append(f"{left} payloads that a run in progress may be using: run `tine gc` when it has ended")
     steps = {id_: plan.steps[id_] for id_, found in plan.blobs.items() if found}
-    return Erasure(steps, len(blobs), remains, dry_run)
+    return Erasure(steps, len(blobs), remains, dry_run, experiments)
 
 
 def take_erasure(store: Store, data: bytes) -> None:

@@ -70,6 +70,7 @@ class Forgetting:
                 raise RefusedError(f"run {short(run)} is held", f"if it may go, run `tine hold --release {short(run)}`")
         steps = {id_: list(range(1, len(run.steps) + 1)) for id_, run in self.runs.items()}
         blobs = {blob for id_ in self.runs for type_, blob in store.own_objects(id_, ()) if type_ == "blob"}
+        experiments = store.experiments_on(*self.owners, *self.runs, *self._notes)
         if not dry_run:
             store.write(lambda batch: self._write(batch, reason))
             for run in self.runs:
@@ -77,7 +78,7 @@ class Forgetting:
             for run in sorted(self.runs.keys() - remove_for_good(store, [*self.runs])):
                 self.remains.append(f"run {short(run)}, which is being rerun: erase again when that has ended")
         listed = {run: numbers for run, numbers in steps.items() if not self._summaries[run].background}
-        return Erasure(listed, len(blobs - NO_PAYLOAD), self.remains, dry_run)
+        return Erasure(listed, len(blobs - NO_PAYLOAD), self.remains, dry_run, experiments)
 
     def _write(self, batch: Batch, reason: str | None) -> None:
         for owner in self.owners:

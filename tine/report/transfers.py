@@ -56,12 +56,13 @@ def collection(result: "Collection") -> Iterator[str]:
 
 def erasure_document(result: "Erasure") -> Json:
     runs = [{"run": run, "steps": steps} for run, steps in result.steps.items()]
-    return {"runs": runs, "payloads": result.payloads, "remains": result.remains, "dry_run": result.dry_run}
+    return {name: getattr(result, name) for name in ("payloads", "remains", "dry_run", "experiments")} | {"runs": runs}
 
 
 def erasure(result: "Erasure", *, of_whole_runs: bool = False) -> Iterator[str]:
     verb = "Would erase" if result.dry_run else "Erased"
-    yield f"{verb} {counted(result.payloads, 'payload')} in {counted(len(result.steps), 'run')}"
+    experiments = f", and {counted(len(result.experiments), 'experiment')}" if result.experiments else ""
+    yield f"{verb} {counted(result.payloads, 'payload')} in {counted(len(result.steps), 'run')}{experiments}"
     places = {
         run: f"steps {', '.join(map(str, steps))}" if steps and not of_whole_runs else ""
         for run, steps in result.steps.items()

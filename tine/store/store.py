@@ -181,9 +181,14 @@ class Store(ObjectSource):
         """Return whether any call of a process is here for a replay to draw on."""
         return self._read(lambda txn: any(txn.scan("memo", seen_key(start_up, ""))), False)
 
-    def experiments_on(self, run: Id) -> list[Id]:
-        found: list[Id] = self._read(lambda txn: Batch(txn, self._records).experiments_on(run), [])
-        return [id_ for id_ in found if not self.is_deleted(id_)]
+    def experiments_on(self, *subjects: Id) -> list[Id]:
+        """Return the experiments that quote any of these runs, sessions or users, and are not deleted."""
+
+        def listing(txn: Transaction) -> list[Id]:
+            found = {id_: None for each in subjects for id_ in Batch(txn, self._records).experiments_on(each)}
+            return [id_ for id_ in found if txn.get("deleted", bytes.fromhex(id_)) is None]
+
+        return self._read(listing, [])
 
     def remembered(self, key: str) -> Id | None:
         run = self._read(lambda txn: txn.get("memo", digest("key", key.encode())), None)
