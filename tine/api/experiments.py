@@ -85,7 +85,8 @@ class Experiment:
             rows = [*_paired(_cases(self.results), _cases(other.results))]
         except (LookupError, TypeError, AttributeError):
             raise IntegrityError(f"the results of {self.name} or {other.name} are damaged", "run it again") from None
-        return Comparison(self, other, [*changes("settings", self.settings, other.settings)], rows)
+        are_known = self.settings and other.settings
+        return Comparison(self, other, [*changes("settings", self.settings, other.settings)] if are_known else [], rows)
 
     def _read(self, part: str) -> Json:
         with suppress(OSError, ValueError, RecursionError):
