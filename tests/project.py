@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,13 @@ class Project:
         assert replay.verdict == "diverged", replay
         assert self.stage.hits == [] and self.files() == before
         return replay.divergence
+
+    def left_by_a_kill(self):
+        """A dying program may close its output before it lets go of its run."""
+        deadline = time.monotonic() + 30
+        while not (runs := self.repo.log()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return runs
 
     def files(self):
         paths = (path for path in self.folder.rglob("*") if not {".tine", "__pycache__"} & set(path.parts))

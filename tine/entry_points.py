@@ -42,7 +42,7 @@ def load(group: str, kind: type[T], only: Collection[str] | None = None) -> list
     An entry point names one plugin or a list of them. One that cannot be loaded is left out, and kept in `failures`.
     """
     plugins: list[T] = []
-    for name, target in _targets(group, only):
+    for name, target in _targets(group, only) if only is None or only else ():
         with _noting_failure(name):
             plugins += _resolve(target, kind)
     return plugins + _resolve(BUILT_IN[group], kind)

@@ -271,7 +271,7 @@ def test_kill_in_the_middle_of_a_stream_keeps_what_the_agent_saw(project):
         assert project.repo.log() == []  # a run that is still going is left alone
         os.killpg(tine.pid, signal.SIGKILL)
         tine.stdout.read()
-    run = project.repo.get()
+    [run] = project.left_by_a_kill()
     assert (run.status, run.outcome.stdout) == ("interrupted", "one two \n")
     assert (run.step(2).error, run.step(2).contents().output) == ("interrupted", b"one two ")
     assert project.repo.fsck().ok and list((project / ".tine/live").iterdir()) == []

@@ -15,7 +15,7 @@ async def with_httpx():
         print((await client.post(URL + "/v1/chat/completions", json=CHAT)).status_code)
 async def with_aiohttp():
     async with aiohttp.ClientSession() as client, client.post(URL + "/v1/chat/completions", json=CHAT) as response:
-        print(response.status)
+        assert response.status == 200
 async def with_streams():
     reader, writer = await asyncio.open_connection("localhost", PORT)
     writer.write(b"POST /pay HTTP/1.1\\r\\nHost: shop\\r\\nContent-Length: 1\\r\\n\\r\\n5")

@@ -324,3 +324,24 @@ def test_a_blocking_call_past_the_fork_leaves_the_order_of_other_tasks_alone(pro
     project.edit("await asked.wait()", "await asyncio.sleep(0.1)")
     branch = run.fork(4, model="stern").rerun()
     assert branch.status == "complete" and [hit.json["model"] for hit in project.stage.hits] == ["stern"]
+
+
+def test_tasks_that_print_in_another_order_are_equivalent_only_while_the_code_is_unchanged(project, monkeypatch):
+    code = """
+        import asyncio, ctypes
+        async def say(word, hops):
+            for _ in range(hops):
+                await asyncio.sleep(0)
+            print(word)
+        async def main():
+            # This stands for the turns of the loop that a real socket takes, which no recording holds.
+            hops = 5 * bool(ctypes.CDLL(None).getenv(b"SLOW"))
+            await asyncio.gather(say("one", hops), say("two", 1))
+        asyncio.run(main())
+    """
+    run = project.record(code)
+    monkeypatch.setenv("SLOW", "1")
+    replay = run.replay()
+    assert replay.verdict == "equivalent" and "tasks and threads of unchanged code" in " ".join(replay.findings)
+    project.edit("5 * bool", "6 * bool")
+    project.diverged(run)

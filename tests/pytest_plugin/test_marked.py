@@ -77,7 +77,7 @@ def test_a_test_that_swallows_the_divergence_still_fails(project):
 
 
 def test_unused_it_loads_nothing(project):
-    code = "def test_it(): assert {m for m in sys.modules if m.startswith('tine.')} == {'tine.errors', 'tine.version', 'tine.pytest_plugin'}"
+    code = "def test_it(): assert {m for m in sys.modules if m.startswith('tine.')} == {'tine.errors', 'tine.version', 'tine.start_up', 'tine.pytest_plugin'}"
     project.write(code, "test_agent.py")
     project.pytest()
 

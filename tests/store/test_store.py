@@ -130,7 +130,7 @@ def test_kill_loses_no_step_that_the_agent_saw(project, seed):
         seen = [recorder.stdout.readline() for _ in range(random.Random(seed).randint(1, 40))]
         os.killpg(recorder.pid, signal.SIGKILL)
         seen += recorder.stdout.readlines()
-    [run] = project.repo.log()
+    [run] = project.left_by_a_kill()
     assert run.status == "interrupted" and project.repo.fsck().ok
     assert [step.answer.text for step in run.steps[: len(seen)]] == [line.decode().strip() for line in seen]
 

@@ -78,21 +78,31 @@ class _Printing(Part):
         self._relaxed = False
         self._checksum = 0
         self._checksums: Counter[str] = Counter()  # Of each lane in which only a library runs, and of all else.
+        self._of_each_lane: Counter[str] = Counter()
 
     def printed(self, session: Session, data: Any) -> None:
         writer = "" if session.lane.parent is None or frames.site(session.folder) else session.lane.name
         self._checksum = zlib.crc32(data, self._checksum)
         self._checksums[writer] = zlib.crc32(data, self._checksums[writer])
+        lane = session.lane.name
+        self._of_each_lane[lane] = zlib.crc32(data, self._of_each_lane.get(lane, zlib.crc32(lane.encode())))
 
     def close(self) -> None:
-        """A library's threads may print under a lock of its own, and then cannot wait for their turn."""
-        if self._checksums.keys() - {""} and not self.session.has_first_rules:
-            order, total = self.session.order("stdout by lane"), self._checksums.total()
-            is_same_by_lane = order.expected() == total
-            order.happened(total)
-            if is_same_by_lane and order.expected() != self._checksum:
-                self.session.interleaved()
-            order.happened(self._checksum)
+        """A thread under a library's lock cannot wait for its turn to print, and nor can a task for its own loop."""
+        if self.session.has_first_rules:
+            return
+        if self._checksums.keys() - {""} and self._differs_only_in_order("stdout by lane", self._checksums):
+            self.session.interleaved(of_library=True)
+        if len(self._of_each_lane) > 1 and self._differs_only_in_order("stdout of each lane", self._of_each_lane):
+            self.session.interleaved(of_library=False)
+
+    def _differs_only_in_order(self, name: str, checksums: Counter[str]) -> bool:
+        order = self.session.order(name)
+        is_same_by_lane = order.expected() == checksums.total()
+        order.happened(checksums.total())
+        is_in_order = order.expected() == self._checksum
+        order.happened(self._checksum)
+        return is_same_by_lane and not is_in_order
 
     @contextmanager
     def in_turn(self, session: Session) -> Iterator[None]:

@@ -152,6 +152,7 @@ class Loosened(_Event, frozen=True):
 
 
 INTERLEAVED = "the order in which a library's threads printed"
+RACED = "the order in which the tasks and threads of unchanged code printed"
 
 
 class Uncompared(_Event, frozen=True):

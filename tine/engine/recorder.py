@@ -13,6 +13,7 @@ from tine.engine import lanes
 from tine.engine.call import Call, Reply
 from tine.engine.events import (
     INTERLEAVED,
+    RACED,
     Arrived,
     Done,
     Event,
@@ -51,6 +52,7 @@ Field = Literal[
 
 _INLINE_BYTES = 4096
 _perf_counter_ns, _getpid = time.perf_counter_ns, os.getpid
+_OF_PRINTING = Loosened(None, INTERLEAVED), Loosened(None, RACED)
 _warned: set[str] = set()
 
 
@@ -119,7 +121,7 @@ class Recorder:
         self._is_worker = is_worker
 
     def append(self, event: Event, durable: bool = False) -> None:
-        if self._is_worker and (isinstance(event, Streamed) or event == Loosened(None, INTERLEAVED)):
+        if self._is_worker and (isinstance(event, Streamed) or event in _OF_PRINTING):
             return
         self.arrivals += isinstance(event, Arrived) and event.slot > 0
         try:

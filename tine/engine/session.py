@@ -10,7 +10,7 @@ from tine.engine.background import START_UP_LANE
 from tine.engine.call import Call, CopyState, first_match, local_call
 from tine.engine.comparison import comparing
 from tine.engine.engine import WRAP_IT, Engine
-from tine.engine.events import INTERLEAVED, Ended, Identified, Loosened
+from tine.engine.events import INTERLEAVED, RACED, Ended, Identified, Loosened
 from tine.engine.exchange import Live, Served
 from tine.engine.files import file_system
 from tine.engine.files.base import FileSystem
@@ -208,10 +208,10 @@ class Session:
         """Keep this replay from being exact, because of something that the recording cannot have seen."""
         self._engine.uncompared(what)
 
-    def interleaved(self) -> None:
-        """Report that all that was printed is as recorded, but for the order among a library's threads."""
+    def interleaved(self, *, of_library: bool) -> None:
+        """Report that all that was printed is as recorded, but for the order among a library's lanes or among all."""
         with self.locked():
-            self._engine.recorder.append(Loosened(None, INTERLEAVED))
+            self._engine.recorder.append(Loosened(None, INTERLEAVED if of_library else RACED))
 
     def gap_of_machine(self, boundary: str, detail: str, remedy: str) -> None:
         """Record that something which is installed cannot be captured, whether or not the program used it."""

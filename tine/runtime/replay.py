@@ -14,7 +14,7 @@ from tine.engine.builder import BuiltStep, RunBuilder
 from tine.engine.call import first_match
 from tine.engine.client_ids import IDS, STAMPS, TIMES
 from tine.engine.divergence import Divergence, explain, other_ending, unused_step
-from tine.engine.events import INTERLEAVED, Begun, Drew, Loosened, Stopped
+from tine.engine.events import INTERLEAVED, RACED, Begun, Drew, Loosened, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.engine.plan import Plan
 from tine.engine.screen import finally_shown
@@ -36,7 +36,7 @@ Verdict = Literal["exact", "equivalent", "diverged", "needs-rerun", "refused"]
 _REDRAWN = "output that was drawn over, such as the frames of a spinner"
 _WRAPPED = "white space in output that was wrapped around a path"
 _HOW_MATCHED = {
-    **dict.fromkeys((_REDRAWN, _WRAPPED, INTERLEAVED, TIMES, STAMPS), "not compared"),
+    **dict.fromkeys((_REDRAWN, _WRAPPED, INTERLEAVED, RACED, TIMES, STAMPS), "not compared"),
     **dict.fromkeys((*KINDS, *OF_A_HARNESS), "mapped to that of the recording"),
     IDS: "mapped one to one",
 }
@@ -216,6 +216,8 @@ class Replayer:
         if replace(builder.outcome, stdout=recorded.stdout, traceback=recorded.traceback) != recorded:
             return False
         if Loosened(None, INTERLEAVED) in builder.loosened:
+            return True
+        if Loosened(None, RACED) in builder.loosened and builder.manifest.code == self._base.manifest.code:
             return True
         old = self._source.text(recorded.stdout)
         new = builder.blobs.get(builder.outcome.stdout or "", b"").decode(errors="backslashreplace")

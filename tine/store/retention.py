@@ -58,13 +58,16 @@ def collect(store: Store, before: int = 0, max_size: int | None = None, dry_run:
     size = _size(store)
     if dry_run:
         choice = _Selection(store, before, max_size, weigh=True)
-        return Collection(choice.chosen, choice.spared, size, min(size, choice.size), True, choice.experiments)
+        return Collection(
+            choice.listed(choice.chosen), choice.spared, size, min(size, choice.size), True, choice.experiments
+        )
     with locked(store.path / "tine-format", fcntl.LOCK_EX):
         sweep = Sweep(store)
         choice = _Selection(store, before, max_size, weigh=max_size is not None)
         removed, experiments = sweep.remove_runs(choice.chosen), sweep.remove_runs(choice.experiments)
         _give_back(store, sweep, [*removed, *experiments])
-    late = dict.fromkeys(set(choice.chosen) - set(removed), "in use")
+    removed = choice.listed(removed)
+    late = dict.fromkeys(set(choice.listed(choice.chosen)) - set(removed), "in use")
     return Collection(removed, choice.spared | late, size, _size(store), dry_run=False, experiments=experiments)
 
 
@@ -174,10 +177,15 @@ class _Selection:
         for run, summary in summaries.items():
             if summary.background == SET_UP and (summary.start_up or run) in in_use:
                 reasons.setdefault(run, "the set-up of a service whose runs stay")
-        self.spared = {run: reasons[run] for run in asked if run in reasons}
+        self._hidden = {run for run, summary in summaries.items() if summary.background} - experiments.keys()
+        self.spared = {run: reasons[run] for run in self.listed(asked) if run in reasons}
         going = sorted((run for run in asked if run not in reasons), key=lambda run: runs[run][1] != "forked")
         self.chosen = [run for run in going if run not in experiments]
         self.experiments = [run for run in going if run in experiments]
+
+    def listed(self, runs: Sequence[Id]) -> list[Id]:
+        """Leave out the background of a service, which no log shows."""
+        return [run for run in runs if run not in self._hidden]
 
     def _keep(self, run: Id, max_size: int | None = None) -> bool:
         """Add a run's size to the total if it fits, and return whether it does."""
