@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tine.engine.values import register
     from tine.experiments.acceptance import accept
     from tine.experiments.blame import blame
+    from tine.experiments.datasets import dataset
     from tine.experiments.eval import ab, evaluate
     from tine.experiments.fuzz import fuzz
     from tine.experiments.gate import gate, promote
@@ -70,6 +71,7 @@ __all__ = [
     "accept",
     "asgi_app",
     "blame",
+    "dataset",
     "diff",
     "entry",
     "estimate",
@@ -110,6 +112,7 @@ _HOMES = {
     "accept": "tine.experiments.acceptance",
     **dict.fromkeys(("gate", "promote"), "tine.experiments.gate"),
     **dict.fromkeys(("ab", "evaluate"), "tine.experiments.eval"),
+    "dataset": "tine.experiments.datasets",
     "fuzz": "tine.experiments.fuzz",
     "matrix": "tine.experiments.matrix",
     "blame": "tine.experiments.blame",

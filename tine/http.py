@@ -15,6 +15,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from tine.errors import RefusedError
 from tine.objects.exchange import Request, Response, header, without
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 1 << 16
 _IDLE_CONNECTIONS = 16
+_CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -58,6 +60,21 @@ def fetch(request: Request, body: bytes, *, timeout: float, use_proxy: bool = Tr
     """Send a request, and return the whole response."""
     with stream(request, body, timeout=timeout, use_proxy=use_proxy) as (response, chunks):
         return response, b"".join(chunks)
+
+
+def check_listening(address: str, whose: str) -> None:
+    """Refuse unless a connection to an address can be opened. Behind a proxy that cannot be told."""
+    import socket
+    from urllib.request import getproxies
+
+    url = urlsplit(address)
+    if url.scheme not in getproxies():
+        try:
+            port = url.port or (443 if url.scheme == "https" else 80)
+            socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
+        except (OSError, ValueError) as error:
+            message = f"{whose} cannot be reached at {url.netloc.rpartition('@')[2]}: {error}"
+            raise RefusedError(message, "check its base URL") from None
 
 
 def retry_after(response: Response) -> float | None:

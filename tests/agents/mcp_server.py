@@ -30,7 +30,7 @@ def stock(item: str) -> str:
 @server.tool()
 def order(item: str) -> str:
     note("order")
-    return f"ordered {os.urandom(4).hex()}"
+    return f"ordered a {item}, {os.urandom(4).hex()}"
 
 
 @server.tool()

@@ -54,6 +54,7 @@ def test_record_replay_and_rerun(project, served, mode):
     project.edit("kettle", "teapot")
     branch = run.rerun()
     assert [step.origin for step in branch.steps[2:]] == ["live", "simulated"] and "teapot" in branch.outcome.stdout
+    assert "ordered a teapot" in branch.outcome.stdout and branch.step(4).made_up
     assert [what for what in served() if what != "start"] == ["stock", "order", "stock"]
 
 

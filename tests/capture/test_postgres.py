@@ -585,3 +585,22 @@ def test_asyncpg_copy(project, paid):
     project.edit('b"2', 'b"5')
     run.rerun(allow_effects=["postgres copy paid"])
     assert paid() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_changed_write_is_told_its_own_values_and_is_not_read_back(project, paid, driver):
+    run = project.record(
+        program(f"""
+        import {driver} as driver
+        with driver.connect(DATABASE) as db, db.cursor() as cursor:
+            cursor.execute("insert into paid(cents) values (%s) returning id, cents", [1998])
+            print(cursor.fetchone())
+            cursor.execute("select cents from paid")
+            print(cursor.fetchall())
+    """)
+    )
+    project.edit("1998", "19989")
+    rerun = run.rerun()
+    assert (rerun.outcome.stdout, paid()) == ("(1, 19989)\n[(1998,)]\n", [1998])
+    assert sum(step.made_up for step in rerun.steps) == 1
+    project.exact(rerun)

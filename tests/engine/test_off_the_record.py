@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tine
+from tests.stage import closed_port
 from tine.engine.call import Call, Reply
 from tine.engine.carrying import carried
 from tine.objects.exchange import Request, Response
@@ -133,8 +134,11 @@ def test_a_simulator_needs_an_address_or_a_key(project, changed, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     assert changed.rerun(simulate_tools="claude-haiku-4-5").status == "complete"
     assert {hit.path for hit in project.stage.hits} == {"/v1/messages"}
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", nobody := f"http://127.0.0.1:{closed_port()}")
+    with pytest.raises(tine.RefusedError, match="cannot be reached"):
+        changed.rerun(simulate_tools="claude-haiku-4-5")
     monkeypatch.delenv("ANTHROPIC_BASE_URL")
-    (project / "agent.py").unlink()  # So nothing could be sent if the check were missing.
+    monkeypatch.setenv("https_proxy", nobody)  # So nothing could leave if the check were missing.
     with pytest.raises(tine.RefusedError, match="no key"):
         changed.rerun(simulate_tools="claude-haiku-4-5")
 

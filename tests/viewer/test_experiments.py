@@ -39,7 +39,7 @@ def test_gate_and_eval_link_to_their_diffs(project, support, visits):
         expect(page.locator("tbody .tag")).to_have_text(["error", "diverged"])
         page.get_by_role("link", name="Diff").click()
         expect(page.locator("del:visible, ins:visible")).to_have_text(["courteous", "curt"])
-    for page in visits("accept", "golden/kettle.tine", code=0):
+    for page in visits("accept", "golden/kettle.tine", "--stub", 'payments={"nonce": "n"}', code=0):
         expect(page.locator("h1")).to_have_text("Accept Replaced 1 file")
 
 

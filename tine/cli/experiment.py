@@ -20,6 +20,7 @@ _SIDE = "A model, or FACTOR=VALUE, such as system=@new.txt."
 @runner.may_vary
 @runner.simulate_user
 @runner.max_turns
+@options.simulate_tools
 @runner.flags()
 def ab(experiment: ExperimentRunner, at: int | None, a: tuple[str, ...], b: tuple[str, ...], **given: Any) -> int:
     """Compare two models or prompts on real runs, in pairs.

@@ -85,6 +85,13 @@ class ExperimentRunner:
         real = (run for run in found if (run.resumed or not run.parent) and (app or run.app not in ROLES))
         return [run for run in real if run.status in ("complete", "failed")]
 
+    def dataset(self, file: str, entry: str | None) -> list[Any]:
+        """Return a dataset's cases. They take the command after `--`, which is then no longer the experiment's."""
+        if any(self._flags[name] for name in ("runs", "app", "since", "owner", "harness")):
+            raise InputError("--dataset takes the place of runs, and runs no harness", "give one or the other")
+        command, self._flags["command"] = self._flags["command"], None
+        return tine.dataset(file, entry=entry, command=command, repo=self._cli.repo)
+
     def run(self, kind: str, *arguments: Any, **given: Any) -> Any:
         """Run the experiment, print its result and return it. A dry run prints its estimate, and exits."""
         files, experiment = report.experiment_files, getattr(tine, "evaluate" if kind == "eval" else kind)

@@ -100,9 +100,19 @@ def accept(experiment: ExperimentRunner) -> int:
 @runner.may_vary
 @runner.simulate_user
 @runner.max_turns
+@options.simulate_tools
+@click.option("--dataset", metavar="FILE", help="In place of RUNS: cases in CSV or JSON Lines, for --entry or CMD.")
+@click.option("--entry", metavar="MODULE:FUNCTION", help="It is called with each case's columns.")
 @options.edits
 @runner.flags(summaries=True)
-def evaluate(experiment: ExperimentRunner, at: int | None, edits: dict[str, Any], **given: Any) -> int:
+def evaluate(
+    experiment: ExperimentRunner,
+    at: int | None,
+    edits: dict[str, Any],
+    dataset: str | None,
+    entry: str | None,
+    **given: Any,
+) -> int:
     """Try a change on many runs, and score them.
 
     Each is served up to its fork point or first difference, and live after it.
@@ -112,8 +122,17 @@ def evaluate(experiment: ExperimentRunner, at: int | None, edits: dict[str, Any]
       tine eval golden --dry-run
       tine eval golden --at 4 --model candidate --trials 3 --max-cost 2
       tine eval --app support --since 1d --system @new.txt --assert 'outcome == "refunded"'
+      tine eval --dataset cases.csv --entry app:handle
     """
-    return runner.exit_code(experiment.run("eval", experiment.runs, at, edits, **given).failures)
+    if dataset is None and entry is not None:
+        raise InputError("--entry needs cases", "add --dataset FILE")
+    if dataset is not None and (at is not None or given["forbid"] is not None or given["simulate_user"]):
+        raise InputError("--at, --forbid and --simulate-user need a recording", "promote the dataset's runs first")
+    runs = experiment.runs if dataset is None else experiment.dataset(dataset, entry)
+    result = experiment.run("eval", runs, at, edits, **given)
+    if dataset is not None and all(row.exit_code == InputError.exit_code for row in result.results):
+        return InputError.exit_code
+    return runner.exit_code(result.failures)
 
 
 @command(TakesCommand)

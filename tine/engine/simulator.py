@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tine import http
 from tine.engine import values
 from tine.engine.budget import Budget
 from tine.engine.call import Call, Reply
@@ -24,6 +25,7 @@ from tine.objects.ids import Id, blob_id
 from tine.objects.model import NOT_PERFORMED, ModelCall, Source, Step, Usage
 from tine.providers import recognise
 from tine.providers.base import Message
+from tine.providers.prices import price
 from tine.providers.question import Question
 from tine.providers.translation import TARGETS, split_target
 from tine.providers.wire import as_text, decode_json
@@ -43,8 +45,6 @@ _FENCE = re.compile(r"\A```\w*\s*(.*?)\s*```\Z", re.DOTALL)
 
 
 class Simulator:
-    """Making one checks the model's address and key."""
-
     def __init__(self, model: str) -> None:
         target, self._name = split_target(model)
         if not self._name.strip():
@@ -53,6 +53,13 @@ class Simulator:
         self._model, self._access = model, self._target.access(_or_no_key(self._target.endpoint.url_variables))
         if not self._access.url.startswith(("http://", "https://")):
             raise InputError(f"{self._access.url!r} is no base URL", "start it with http:// or https://")
+
+    def check(self, *, has_budget: bool) -> None:
+        """Refuse before anything is spent, unless the budget can be kept and somebody listens at the address."""
+        if has_budget and price(ModelCall("", self._model, usage=Usage(1, 1)), "", now()) is None:
+            hint = "name a model with a known price, or leave out --max-cost"
+            raise RefusedError(f"the price of the simulator {self._model} is unknown", hint)
+        http.check_listening(self._access.url, f"the simulator {self._model}")
 
     def answer(
         self, call: Call, examples: Sequence[int], playback: Playback, store: Store, budget: Budget | None

@@ -26,7 +26,8 @@ class Spending:
 
 
 def one_call(step: Step, cost: float | None) -> Spending:
-    tokens = (step.usage.input_tokens or 0) + (step.usage.output_tokens or 0) if step.usage else 0
+    usage = step._record.simulator.usage if step._record.simulator else step.usage
+    tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) if usage else 0
     return Spending(model_calls=1, tokens=tokens, cost=cost)
 
 

@@ -36,6 +36,7 @@ class Evaluation(Gate):
     asserted: bool  # Whether a scorer was an `Assertion`.
     scores: Mapping[str, Interval | None] = field(default_factory=dict)  # Each named scorer has one.
     user_played_by: str | None = None
+    tools_played_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class AbTest:
     spent: Spending
     judged_by: str | None
     user_played_by: str | None = None
+    tools_played_by: str | None = None
 
 
 def evaluate(
@@ -102,6 +104,7 @@ def evaluate(
         asserted=scheduler.scorecard.asserts,
         scores=_named_scores(results, trials),
         user_played_by=simulate_user,
+        tools_played_by=scheduler.options.simulate_tools,
         strict=strict,
     )
 
@@ -158,6 +161,7 @@ def ab(
         spent=scheduler.spent,
         judged_by=scheduler.judged_by,
         user_played_by=simulate_user,
+        tools_played_by=scheduler.options.simulate_tools,
     )
 
 

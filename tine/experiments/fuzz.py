@@ -1,8 +1,6 @@
 """Fuzz: it forks one run at a step many times, each with a variant of what the agent was told there."""
 
 import copy
-import csv
-import io
 import json
 import os
 import random
@@ -16,14 +14,14 @@ from typing import Any, Unpack
 from tine.api import Run
 from tine.errors import InputError
 from tine.experiments.budget import Spending
+from tine.experiments.case_files import read_rows
 from tine.experiments.observations import Observation, observed_at
 from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.scoring import canonical
 from tine.experiments.trials import Case, Given, Result, Tally, Trial, check_any_ran, check_trials, single, tallies
 from tine.history.contents import plain_json
-from tine.interop.tables import cell_text
 from tine.providers.wire import as_text
-from tine.store.text_files import read_text
+from tine.runtime.case import column_name
 
 _COLUMNS = ("variant", "prompt", "text", "value", "result")
 _FAILED = "the service is unavailable"
@@ -142,7 +140,7 @@ def _targets(run: Run, at: int, wanted: str | None, only_one: bool) -> list[Obse
 def _fitted(seen: Observation, value: Any) -> Any:
     if seen.target == "result":
         return plain_json(value.encode()) if isinstance(value, str) and not isinstance(seen.value, str) else value
-    return as_text(value)
+    return as_text(_unwrapped(value, _COLUMNS) if seen.target in ("prompt", "system") else value)
 
 
 def _mutation(chance: random.Random, targets: Sequence[Observation], step_kind: str) -> tuple[Observation, str, Any]:
@@ -258,51 +256,17 @@ def _with_spaces(words: list[str]) -> list[str]:
 
 def read_variants(path: Path) -> list[Any]:
     """Read one variant from each line or row. A table or a JSON object may hold it under a name in `_COLUMNS`."""
-    text, suffixes = read_text(path), {suffix.lower() for suffix in path.suffixes[-2:]}
-    if suffixes & {".csv", ".tsv"}:
-        found = _cells(path, text)
-    elif suffixes & {".jsonl", ".ndjson", ".json"}:
-        found = [*map(_unwrapped, _values(path, text))]
-    else:
-        found = [line for line in text.split("\n") if line.strip()]
+    found = []
+    for row in read_rows(path, _COLUMNS, needs_header=False):
+        # Beside other keys, "text", "value" and "result" may be fields of a result that is meant whole.
+        is_whole = isinstance(row.value, dict) and len(row.value) > 1 and not row.is_of_table
+        value = _unwrapped(row.value, _COLUMNS[:2] if is_whole else _COLUMNS)
+        found += [] if row.is_of_table and not value.strip() else [value]
     if not found:
         raise InputError(f"{path} holds no variant", "write one in each line")
     return found
 
 
-def _values(path: Path, text: str) -> list[Any]:
-    whole = ".json" in path.suffixes and text.lstrip().startswith("[")
-    values = []
-    for n, line in enumerate([text] if whole else text.split("\n")):
-        try:
-            values += [json.loads(line)] if line.strip() else []
-        except (ValueError, RecursionError) as error:
-            where = f"{path}, line {n + getattr(error, 'lineno', 1)}"
-            raise InputError(f"{where}, is not JSON: {getattr(error, 'msg', error)}", "mend that line") from None
-    return values[0] if whole else values
-
-
-def _unwrapped(value: Any) -> Any:
-    is_wrapper = isinstance(value, dict) and len(value) == 1 and next(iter(value)) in _COLUMNS
-    return next(iter(value.values())) if is_wrapper else value
-
-
-def _cells(path: Path, text: str) -> list[Any]:
-    text = text.lstrip("\n")
-    if text[:4] == "sep=":  # Excel may write such a first line.
-        text = text.partition("\n")[2]
-    first = text.partition("\n")[0]
-    named = (d for d in ",;\t" if {cell.strip(' "').lower() for cell in first.split(d)} & set(_COLUMNS))
-    reader = csv.reader(io.StringIO(text), delimiter=next(named, "\t" if ".tsv" in path.suffixes else ","), strict=True)
-    try:
-        rows = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}, is not CSV: {error}", "mend that line") from None
-    header = [cell.strip().lower() for cell in rows[0][1]] if rows else []
-    column = next((header.index(name) for name in _COLUMNS if name in header), None)
-    if column is None and len(header) > 1:
-        raise InputError(f"{path} has several columns, and none named {', '.join(_COLUMNS)}", "name the one to use")
-    if line := next((line for line, row in rows if len(row) > len(header)), None):
-        raise InputError(f"{path}, line {line}, has more cells than the first", "put text with a comma in quotes")
-    cells = (row[column or 0] for _, row in rows[0 if column is None else 1 :] if len(row) > (column or 0))
-    return [cell_text(cell) for cell in cells if cell.strip()]
+def _unwrapped(value: Any, names: Sequence[str]) -> Any:
+    columns = {column_name(name): item for name, item in value.items()} if isinstance(value, dict) else {}
+    return next((columns[name] for name in names if name in columns), value)

@@ -2,12 +2,10 @@
 
 import json
 import os
-import socket
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import getproxies
 
+from tine import http
 from tine.api import Run
 from tine.errors import RefusedError
 from tine.experiments.budget import SharedBudget, Spending, one_call
@@ -17,7 +15,6 @@ from tine.store.store import now
 
 JUDGE, USER = ROLES = "judge", "simulated-user"  # Their runs belong to applications of these names.
 _ANSWER_TOKENS = 100
-_CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -30,17 +27,11 @@ class RoleModel:
 
     def check(self, budget: SharedBudget) -> None:
         """Refuse unless the model has an address or a key, somebody listens there, and the budget can be kept."""
-        url = urlsplit(self._url())
+        url = self._url()
         if budget.limit is not None and self.expected("").cost is None:
             hint = "name a model with a known price, or leave out --max-cost"
             raise RefusedError(f"the price of the {self.role} {self.model} is unknown", hint)
-        if url.scheme not in getproxies():
-            try:
-                port = url.port or (443 if url.scheme == "https" else 80)
-                socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
-            except (OSError, ValueError) as error:
-                message = f"the {self.role} {self.model} cannot be reached at {url.netloc.rpartition('@')[2]}: {error}"
-                raise RefusedError(message, "check its base URL") from None
+        http.check_listening(url, f"the {self.role} {self.model}")
 
     def expected(self, prompt: str) -> Spending:
         tokens = len(self.system + prompt) // 3

@@ -16,11 +16,13 @@ from tine.api import Repo, Run, diff, open
 from tine.api.run import patterns
 from tine.api.step import model_calls_of
 from tine.engine.effect_changes import Difference
+from tine.engine.simulator import Simulator
 from tine.engine.translated import check_key
 from tine.errors import AgentError, InputError, RefusedError, TineError
 from tine.experiments.budget import SharedBudget, Spending, one_call
 from tine.experiments.changes import changes_between, decision_changes, marked
 from tine.experiments.conversations import converse, exchanges, turn_trials
+from tine.experiments.datasets import judged
 from tine.experiments.scorecard import Mark, Scorecard
 from tine.experiments.scoring import ResultClass, Scorer, canonical, effects
 from tine.experiments.simulated_user import SimulatedUser, prompt_for
@@ -64,18 +66,22 @@ class ExperimentOptions(TypedDict, total=False):
     trust: bool
     command: Sequence[str] | None
     stubs: Mapping[str, Any]
+    simulate_tools: str | None  # This model answers the effects that have no answer of their own.
     read_only: Sequence[str]
     volatile: Sequence[str]  # These rules apply only to runs of a harness.
     progress: Callable[[int, int], None] | None  # It is told how many trials are done, and how many are planned.
 
 
 def spent_on(run: Run | None) -> Spending:
-    return sum((one_call(step, step.cost) for step in live_calls(run)), Spending())
+    simulated = [step for step in run.steps if step.simulated_by and step.is_paid_here] if run else []
+    return sum((one_call(step, step.cost) for step in [*live_calls(run), *simulated]), Spending())
 
 
 def expected(trial: Trial) -> Spending:
     """Estimate a trial as if each model call from the fork point on used as many tokens as it did when recorded."""
     run = trial.case.run
+    if run and run._record.is_blank:  # Only running it would tell.
+        return Spending(trials=1, model_calls=1, cost=None)
     if run is None or not (trial.forks or run.status == "forked" or run.changed()):
         return Spending(trials=1)
     first = min((at or 1 for at, _ in trial.forks), default=len(run) + 1 if run.status == "forked" else 1)
@@ -186,6 +192,8 @@ class Scheduler:
         unpaid = [turn for trial in trials for turn in turn_trials(trial) if turn.case.run and not self._known(turn)]
         if not self._cluster:  # A cluster's workers have their own keys.
             _check_keys(unpaid)
+            if unpaid and self.options.simulate_tools is not None:
+                Simulator(self.options.simulate_tools).check(has_budget=self._budget.limit is not None)
         if paying := next((turn.case.run for turn in unpaid if expected(turn).model_calls), None):
             self._check_roles(original_of(paying))
         return self.map(self._result, trials)
@@ -221,7 +229,8 @@ class Scheduler:
         for judge in self.scorecard.judges:
             judge._asked.check(self._budget)
             try:
-                judge._verdict(original, self._budget)
+                if not original._record.is_blank:
+                    judge._verdict(original, self._budget)
             except AgentError as error:
                 if error.status in _NOT_SERVED:
                     raise RefusedError(f"the judge {judge.model} refuses: {error.message}", error.hint) from None
@@ -286,6 +295,7 @@ class Scheduler:
     def _key(self, trial: Trial, run: Run) -> str:
         options = self.options
         given = [option or None for option in (options.command, options.stubs, options.read_only, options.volatile)]
+        given += [options.simulate_tools] if options.simulate_tools else []
         packages = environment.installed(run.manifest)
         return json.dumps(["trial", run.id, run.binding, packages, trial.forks, trial.number, given], default=repr)
 
@@ -312,6 +322,8 @@ class Scheduler:
         return marked(found, self.may_vary, originals, reruns)
 
     def _judge(self, trial: Trial, original: Run, rerun: Run, *, reused: bool) -> Result:
+        if original._record.is_blank:
+            return judged(trial, rerun, self.scorecard, reused=reused)
         at = len(rerun) if original.manifest.imported else 0
         mark = self.scorecard.mark(original, rerun, at)
         new = sorted(set(effects(rerun)) - set(effects(original)))

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from msgspec import UNSET
 
 from tine.api import Replay, Repo, RerunError, Run, Step
 from tine.errors import AgentError, InputError, RefusedError, TineError
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from tine.experiments.scorecard import Direction
 
 Given = Run | str | os.PathLike[str]
-Runs = Given | Iterable[Given]
+Runs: TypeAlias = "Given | Iterable[Given | Case]"
 ForkArguments = Mapping[str, Any]  # The keyword arguments of `Run.fork`.
 Fork = tuple[int | None, ForkArguments]  # A fork point of None is the first model step.
 
@@ -46,12 +48,15 @@ class Case:
     problem: str = ""
     file: Path | None = None  # It is set only if the file holds no other run.
     turns: Sequence["Case"] = ()  # A session has these, in order, and its `run` is the first.
+    wanted: Any = UNSET  # The outcome that a dataset expects. Its `run` is blank.
 
 
 def cases(runs: Runs, repo: Repo) -> list[Case]:
     found = []
     for given in [runs] if isinstance(runs, Run | str | os.PathLike) else runs:
-        if isinstance(given, Run):
+        if isinstance(given, Case):
+            found.append(given)
+        elif isinstance(given, Run):
             found.append(Case(short(given.id), given))
         elif os.path.isdir(given):
             files = sorted(file for file in Path(given).rglob("*.tine") if not file.is_dir())
@@ -106,6 +111,7 @@ class TrialOptions:
     timeout: float | None = 600
     volatile: Sequence[str] = ()
     stubs: Mapping[str, Any] | None = None
+    simulate_tools: str | None = None
     read_only: Sequence[str] = ()
     max_cost: float | None = None
 
@@ -143,6 +149,7 @@ class Result:
     scores: Mapping[str, float] = field(default_factory=dict)  # Each named scorer has one.
     unmet: Sequence[str] = ()  # The assertions that do not hold.
     played: int | None = None  # Once a model has taken the place of the user, it wrote this many messages.
+    of_dataset: bool = False  # Nothing was recorded, so `run` is the trial's own.
     _hint: str = field(default="", repr=False)  # The hint of that error, which also ends `reason`.
 
     @property
@@ -236,6 +243,8 @@ def tallies(results: Sequence[Result]) -> list[Tally]:
 
 
 def first_model_step(run: Run) -> int:
+    if run._record.is_blank:
+        return 1
     for step in original_of(run).steps:
         if step.kind == "model":
             return step.n
@@ -277,7 +286,7 @@ def perform(run: Run, forks: Sequence[Fork], options: TrialOptions) -> TrialOutp
 
 def _attempt(run: Run, fork: Run, options: TrialOptions) -> TrialOutput:
     try:
-        if fork.status != "forked" and not run.changed():
+        if fork.status != "forked" and not (run._record.is_blank or run.changed()):
             replay = options.replay(run)
             if replay.verdict in ("exact", "equivalent"):
                 return TrialOutput(run, reason="; ".join(replay.findings) if replay.verdict == "equivalent" else "")

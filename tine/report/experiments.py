@@ -19,6 +19,7 @@ from tine.experiments.statistics import Interval
 from tine.experiments.trials import Result, Tally
 from tine.history.changes import changes as changes_between
 from tine.report import rows, verdicts
+from tine.report.acceptance import updates
 from tine.report.rows import counts, detail
 from tine.report.text import bold, changes, counted, dim, dollars, labelled, one_line, run_id, value
 
@@ -56,6 +57,10 @@ def _by_models(judge: str | None, user: str | None) -> Iterator[str]:
         yield f"where the agent's answer changed, the user is a model, {one_line(user)}"
 
 
+def _by_simulator(model: str | None) -> list[str]:
+    return [f"changed effects are answered by a model, {one_line(model)}"] if model else []
+
+
 def notes(result: Result) -> list[str]:
     return [*rows.notes(_as_json(result))]
 
@@ -73,7 +78,11 @@ def _rows(results: Sequence[Result], failures: Sequence[Result] | None = None) -
     for result in results:
         colour = "red" if id(result) in failed else "green" if result.direction == "improved" else None
         class_ = click.style(f"{result.class_:<12}", fg=colour or _COLOURS.get(result.class_, "red"))
-        rerun = f"  {run_id(result.rerun.id)}" if result.rerun and result.rerun.id != result.run else ""
+        rerun = (
+            f"  {run_id(result.rerun.id)}"
+            if result.rerun and (result.of_dataset or result.rerun.id != result.run)
+            else ""
+        )
         direction = f"  {result.direction}" if result.direction in ("improved", "regressed") else ""
         yield f"  {class_}  {one_line(result.name)}{rerun}{direction}  {dim(one_line(detail(result), 300))}".rstrip()
         told = notes(result)
@@ -104,6 +113,7 @@ def summary(result: Gate) -> Iterator[tuple[str, str]]:
         if result.trials > 1 and result.pass_all is not None:
             yield f"pass^{result.trials}", f"{result.pass_all:.2f}"
         yield from (("note", note) for note in _by_models(result.judged_by, result.user_played_by))
+        yield from (("note", note) for note in _by_simulator(result.tools_played_by))
 
 
 def _named(scores: Mapping[str, Interval | None]) -> Iterator[tuple[str, str]]:
@@ -137,7 +147,7 @@ def gate(result: Gate) -> Iterator[str]:
 
 def acceptance(result: Acceptance) -> Iterator[str]:
     yield from _rows(result.results)
-    yield f"Replaced {counted(len(result.replaced), 'file')}"
+    yield from updates(result)
     yield from spending(result.spent)
 
 
@@ -164,6 +174,7 @@ def comparison(result: AbTest) -> Iterator[str]:
     yield bold(told) + ("" if result.p_value is None else f" (p = {result.p_value:.3g}, exact sign test over runs)")
     if result.verdict == "not enough trials":
         yield labelled("hint", "it takes 6 runs to show a difference; more trials of one run count as one")
+    yield from (labelled("note", note) for note in _by_simulator(result.tools_played_by))
     yield from _footer(result.spent, result.judged_by, [*result.a.results, *result.b.results], result.user_played_by)
 
 

@@ -86,7 +86,7 @@ class Replayer:
             later = self._steps[len(self._run.steps) :]
             check_key(models[-1], ((step.call.api, self._source.request(step).target) for step in later if step.call))
         if plan.simulator is not None:
-            Simulator(plan.simulator)
+            Simulator(plan.simulator).check(has_budget=plan.max_cost is not None)
         self._prepare_to_go_live(name)
         with self._executed(plan, name, output) as builder:
             stop = builder.stopped or unused_step(builder, self._steps, len(self._run.steps) if self._run.base else 0)
