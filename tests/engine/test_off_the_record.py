@@ -51,6 +51,7 @@ def test_values_are_carried_from_the_path_the_query_and_a_form():
     answer = {"order": 1017, "why": "broken", "cents": 1998}
     assert json.loads(carry("cents=1998", "cents=7", answer, urls, FORM)) == {"order": 1018, "why": "late", "cents": 7}
     assert carry({"cents": 1998}, {"cents": 7}, "Paid 1998 cents") == "Paid 7 cents"
+    assert carry({"cents": 1998}, {"cents": 7}, "\x041998") == "\x041998"  # A length comes before it.
 
 
 def test_of_a_databases_answer_only_the_rows_are_changed():

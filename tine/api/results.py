@@ -143,7 +143,7 @@ class Receipt:
     @property
     def spent(self) -> float | None:
         """The US dollars that the live steps and a simulator cost, or None if a price is unknown."""
-        return total_cost(step for step in self.steps if step.is_paid_here)
+        return total_cost(step for step in self.steps if step._is_paid_here)
 
     def _count(self, origin: str) -> int:
         return sum(step.origin == origin for step in self.steps[self.kept :])

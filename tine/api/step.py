@@ -62,7 +62,7 @@ class Step:
         return self._record.failed
 
     @property
-    def is_paid_here(self) -> bool:
+    def _is_paid_here(self) -> bool:
         """Whether this run asked for the answer itself, live or from a simulator."""
         return self.origin == "live" or bool(self.simulated_by and not self.source)
 

@@ -15,16 +15,20 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tine.engine.call import Call, Reply
 from tine.objects.exchange import Request, decoded, header
+from tine.objects.model import DECLARED_KINDS
 
 _SQL_LITERAL = re.compile(r"'((?:[^']|'')*)'|(?<![\w$])(-?\d+(?:\.\d+)?)\b")
 _DISTINCTIVE = re.compile(r".{3,}|[^\W\d]\d", re.DOTALL)  # A shorter value may be in the answer by chance.
 _OF_THE_ANSWER = re.compile(r"(status_?)?(code)?", re.IGNORECASE)  # 200 cents are not the 200 that means success.
+_BINARY = re.compile("[\x00-\x08\x0e-\x1f]")
 _OF_THE_ENCODING = ("$", "class", "module")
 _HAS_ROWS = ("sqlite3", "postgres")
 
 
 def carried(reply: Reply, recorded: tuple[Request, bytes], call: Call) -> Reply:
     """Return the answer to a recorded request, as it would plainly be for this call."""
+    if call.boundary not in _HAS_ROWS and (call.boundary or call.kind not in ("http", *DECLARED_KINDS)):
+        return reply  # Other protocols may count their bytes.
     from tine.privacy.redaction import rewritten
 
     plain = decoded(reply.response.headers, reply.body)
@@ -32,7 +36,7 @@ def carried(reply: Reply, recorded: tuple[Request, bytes], call: Call) -> Reply:
         carrier = _Carrier(_arguments(*recorded), _arguments(call.request, call.body))
         document = _parsed(text := plain.decode())
         if isinstance(document, str) and call.kind == "http":
-            new = carrier.in_text(text)
+            new = text if _BINARY.search(text) else carrier.in_text(text)
         else:
             changed = carrier.into(document, is_data=call.boundary not in _HAS_ROWS)
             new = text if changed == document else json.dumps(changed, ensure_ascii=text.isascii())

@@ -73,7 +73,7 @@ class ExperimentOptions(TypedDict, total=False):
 
 
 def spent_on(run: Run | None) -> Spending:
-    simulated = [step for step in run.steps if step.simulated_by and step.is_paid_here] if run else []
+    simulated = [step for step in run.steps if step.simulated_by and step._is_paid_here] if run else []
     return sum((one_call(step, step.cost) for step in [*live_calls(run), *simulated]), Spending())
 
 
