@@ -103,3 +103,17 @@ def test_a_write_calls_none_of_the_programs_functions(project):
     """)
     project.edit("1998", "19989")
     assert run.rerun().status == "complete" and project.stage.hits == []
+
+
+def test_served_writes_count_once(project):
+    execute("create table t(n); create table gone(n)")
+    run = project.record("""
+        import sqlite3
+        db = sqlite3.connect("shop.db", isolation_level=None)
+        db.execute("insert into t values (?)", [1]), db.execute("update t set n = n + 1")
+        db.execute("insert into gone values (?)", [1]), db.execute("delete from gone")
+        db.execute("insert into t values (?)", [1998])
+        print(db.execute("select n from t union all select n from gone").fetchall())
+    """)
+    project.edit("1998", "19989")
+    assert dry(project, run).outcome.stdout == "[(2,), (19989,)]\n"

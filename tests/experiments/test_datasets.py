@@ -125,6 +125,7 @@ def test_native_code_is_confined(app):
     [
         ("c.csv", '\ufeffOur cases\n\n Question , Expected,,\r\n"a, ü",yes ,,\r\n,,,\r\n'),
         ("c.csv", "sep=;\nQuestion;expected\na, ü;yes\nQuestion;expected\n"),
+        ("c.csv", "Question|expected\na, ü|yes\nTotal|\n"),
         ("c.txt", "Question\texpected\na, ü\tyes"),
         ("c.jsonl", '{\n "Question": "a, ü",\n "expected": "yes"\n}\n'),
         ("c.json", json.dumps([{"Question": "a, ü", "expected": "yes"}])),
@@ -158,3 +159,21 @@ def test_a_bad_dataset_is_refused_before_anything_runs(project, text, program, t
 )
 def test_a_wrong_entry_is_a_usage_error(app, entry, told):
     assert told in app.tine("eval", "--dataset", "cases.csv", "--entry", entry, code=2).stdout
+
+
+def test_the_projects_settings_and_an_agent(project):
+    (project / "tine.toml").write_text('redact = ["email"]\ntools = ["shop:charge"]\n')
+    project.write("def charge(cents):\n    return post('/charge', cents)", "shop.py")
+    project.write("""
+        import shop, tine
+        agent = tine.Agent("kind")
+        def pay(who):
+            return [shop.charge(1), shop.charge(2)]
+    """)
+    found = cases("who\njo@example.com", entry="agent:pay")
+    [row] = tine.evaluate(found, edits={"tool_results": {"charge#2": "paid"}}).results
+    assert row.outcome == [None, "paid"] and b"jo@example.com" not in project.stored() and project.stage.hits == []
+    project.exact(row.rerun)
+    [row] = tine.evaluate(cases("prompt\nHello", entry="agent:agent"), edits={"model": "other"}).results
+    assert row.outcome.startswith("Noted (other")
+    project.exact(row.rerun)

@@ -15,6 +15,7 @@ from tine.store.text_files import read_text
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
@@ -79,6 +80,9 @@ def _table(path: Path, text: str, columns: Collection[str], usual: str, *, needs
     names = [column_name(name) for name in header if name]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{path} has two columns named {twice}", "rename one")
+    last = rows[-1][1]
+    if len(rows) > 2 and _TOTAL.fullmatch(last[0].strip()) and not all(map(str.strip, last)):
+        rows.pop()  # A spreadsheet's row of sums is no case.
     found = []
     for line, cells in rows:
         if [cell.strip("\ufeff ") for cell in cells] != header:  # Files that were joined repeat it.

@@ -175,8 +175,8 @@ def _bound(function: Callable[..., Any], columns: dict[str, Any], entry: str) ->
 
 def _converted(value: Any, hint: Any, column: str) -> Any:
     """A table holds only text, so a parameter's type says what a cell is."""
-    is_text = isinstance(value, str)
-    forms = [value, value.strip() or None, decode_json(value)] if is_text else [value, json.dumps(value)]
+    forms = [value, json.dumps(value)] if isinstance(value, int | float) else [value]
+    forms += [value.strip() or None, decode_json(value)] if isinstance(value, str) else []
     for form in forms:
         with suppress(msgspec.ValidationError, ValueError):
             if hasattr(hint, "model_validate"):
@@ -186,7 +186,10 @@ def _converted(value: Any, hint: Any, column: str) -> Any:
             except TypeError:  # It is a type that msgspec does not know.
                 return value
     wanted = getattr(hint, "__name__", hint)
-    raise InputError(f"{value!r:.60} in the column {column} is no {wanted}", "write it as JSON would, such as 1998.5")
+    raise InputError(
+        f"{value!r:.60} in the column {column} is no {wanted}",
+        "write it as in JSON: a number has no unit and no separator of thousands",
+    )
 
 
 async def _listed(items: AsyncIterator[Any]) -> list[Any]:

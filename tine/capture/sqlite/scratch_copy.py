@@ -32,6 +32,7 @@ class ScratchCopy:
     def __init__(self, place: str, *, began_empty: bool) -> None:
         self.place, self.began_empty = place, began_empty
         self._changed: set[str] = set()  # These tables are not as the recording had them.
+        self._refilled: set[str] = set()  # These lacked a row that the recording inserted.
 
     def state(self, words: str, *, effect: bool) -> CopyState | None:
         """Say whether the copy can answer a statement, and whether a recorded answer to it would be out of date."""
@@ -72,11 +73,15 @@ class ScratchCopy:
         exchange.takes_nearest = True
         return nearest[0]
 
-    def repeat(self, connection: Any, words: str, perform: Callable[[], Any], parameters: Any, result: Any) -> None:
+    def repeat(self, connection: Any, words: str, perform: Callable[[], Any], result: Any) -> None:
         """Bring the copy up to date with a write that was served."""
         with suppress(sys.modules["_sqlite3"].Error), lanes.suppress_capture(lanes.LIVE_CALL):
-            is_safe = self.began_empty or _OF_THE_CONNECTION.fullmatch(words) or _REPEATABLE.fullmatch(words)
-            if is_safe or _holds_row(connection, words, parameters, result) is False:
+            is_due = bool(self.began_empty or _OF_THE_CONNECTION.fullmatch(words) or _REPEATABLE.fullmatch(words))
+            if not is_due and (table := _table_of(words, result)) and not _row(connection, table, result):
+                self._refilled.add(table.strip('"`[]'))
+                is_due = True
+            # The row may have been missing because the recording went on to delete it.
+            if is_due or (words.startswith("delete") and any(_names(words, table) for table in self._refilled)):
                 _allow_writes(connection)
                 perform()
 
@@ -151,20 +156,26 @@ def _flattened(given: Any) -> Iterator[Any]:
         yield given
 
 
-def _holds_row(connection: Any, words: str, parameters: Any, result: Any) -> bool | None:
-    """Return whether the one row that a recorded insert made is there, or None if that cannot be told."""
+def _spelled(value: Any) -> str:
+    """A column may store a value in another type than it was given."""
+    return str(int(value) if isinstance(value, bool) else value).removesuffix(".0")
+
+
+def _table_of(words: str, result: Any) -> str | None:
+    """Return the table of a recorded insert that made one numbered row."""
     insert = _INSERT.fullmatch(words)
-    if not (insert and _count(result) == 1 and result["counts"][1]):
-        return None
-    rows = _query(connection, f"select * from {insert[1]} where rowid = ?", result["counts"][1])
-    held = [form for row in rows for cell in row for form in (cell, str(cell))]
-    return bool(rows) and all(value in held or str(value) in held for value in _flattened(parameters))
+    return insert[1] if insert and _count(result) == 1 and result["counts"][1] else None
+
+
+def _row(connection: Any, table: str, result: Any) -> tuple[Any, ...]:
+    return next(iter(_query(connection, f"select * from {table} where rowid = ?", result["counts"][1])), ())
 
 
 def _take_out(connection: Any, words: str, recorded: Any, answer: Any) -> None:
     """Where SQLite numbered the recorded row, those with higher numbers came later still, and go as well."""
-    insert, result = _INSERT.fullmatch(words), answer and answer[0]
-    if insert and _holds_row(connection, words, recorded[1:], result):
+    result, given = answer and answer[0], [*map(_spelled, _flattened(recorded[1:]))]
+    table = _table_of(words, result)
+    if table and (row := _row(connection, table, result)) and {*given} <= {*map(_spelled, row)}:
         number = result["counts"][1]
-        is_given = number in _flattened(recorded[1:]) or str(number) in re.findall(r"\d+", words)
-        _query(connection, f"delete from {insert[1]} where rowid {'=' if is_given else '>='} ?", number)
+        is_own = str(number) in (*given, *re.findall(r"\d+", words))
+        _query(connection, f"delete from {table} where rowid {'=' if is_own else '>='} ?", number)

@@ -95,7 +95,7 @@ class Statements:
         if exchange:
             self.finish(call, exchange, result, connection.in_transaction)
         elif self.copy and call.copy and call.effect:
-            self.copy.repeat(connection, _words(sql), perform, call.arguments[1:], result)
+            self.copy.repeat(connection, _words(sql), perform, result)
         self._note_transaction(connection, session.lane if self._begun_in_tool else None)
         if call.effect and session.files.redoes_transactions():
             if again and is_script:
