@@ -19,7 +19,7 @@ from tine.privacy.secret_patterns import Verdict, judge, judge_cookie
 _COOKIE = r'([^=;\s]++)=("?)([^;"]+)'
 _MARKED = rf"{PLACEHOLDER}-[a-p]{{8}}"
 # Django refuses a token of another length, or with other characters.
-_CSRF = rb'(?i)csrf[\w-]*(?:=|"?: ?"?|"\r\n\r\n)([a-z0-9]{64}|[a-z0-9]{32})\b'
+_CSRF = rb'(?i)csrf[\w-]{0,32}(?:=|"?: ?"?|"\r\n\r\n)([a-z0-9]{64}|[a-z0-9]{32})\b'
 
 
 def caller_headers(credentials: Credentials, headers: Headers) -> list[tuple[str, str]]:
