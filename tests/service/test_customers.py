@@ -110,6 +110,7 @@ def test_a_run_that_drew_on_the_users_data_loses_it(project, serve, runs):
     [remains] = project.repo.erase(user="ann").remains
     assert clerk.id[:12] in remains and project.repo.fsck().ok
     assert project.repo.get(clerk.id).replay().verdict == "refused"
+    assert not any("/customers/ann" in name for name in project.repo.get(clerk.id).background)
 
 
 def test_a_held_run_stops_the_erasure(project, shop):
@@ -139,3 +140,32 @@ def test_a_remote_gives_a_session_and_forgets_a_user_at_the_next_push(project, s
         colleague.push(remote, None)
         project.repo.pull(remote)
         assert project.repo.log() == [teapot]
+
+
+def test_a_user_whose_id_is_a_small_number_is_not_found_in_every_price(project, serve, runs):
+    project.stage.routes["/tariff"] = lambda handler, hit: handler.reply({"price": 1})
+    write(project, FASTAPI, SHOP)
+    with serve("uvicorn") as client:
+        for user in "123":
+            client.get(f"/chat/s{user}?user={user}&text=Hi")
+    _, packed, other = runs(3)
+    packed.save("packed.tine")
+    assert project.repo.erase(user="1").remains == [] and b"/customers/1" not in project.stored()
+    passes(project, project.repo.get(packed.id)), passes(project, other)
+
+
+def test_a_user_without_a_run_is_erased_from_the_background(project, serve, runs):
+    (project / "vip.txt").write_text("carla@example.com")
+    write(project, FASTAPI, SHOP + """
+    VIP = open("vip.txt").read()
+    @app.get("/health")
+    def health(): httpx.get(STAGE + "/tariff", params={"for": "carla@example.com"})
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.get("/health"), client.get("/chat/s1?user=ann&text=Hi")
+    [run] = runs(1)
+    run.save("ann.tine")
+    assert b"carla%40" in project.stored()
+    [remains] = project.repo.erase(user="carla@example.com").remains
+    assert "as it started" in remains and b"carla%40" not in project.stored()
+    passes(project, project.repo.get(run.id))

@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+import re
 import socket
+import subprocess
 import textwrap
 import time
 
@@ -217,3 +219,68 @@ def test_a_token_of_an_identity_provider_replays_and_its_claims_still_count(proj
 def test_options_are_checked_when_the_middleware_is_made():
     with pytest.raises(tine.InputError, match="names no routes"):
         tine.ASGIMiddleware(None, exclude=["health"])
+
+
+def test_a_changed_comparison_is_not_given_its_recorded_result(project, serve, runs, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", TOKEN)
+    monkeypatch.setenv("ADMIN_API_KEY", TOKEN[::-1])
+    write(project, FASTAPI, """
+        KEY, ADMIN = os.environ["SHOP_API_KEY"], os.environ["ADMIN_API_KEY"]
+        @app.get("/chat")
+        def chat(x_api_key: str = Header(), user: str = "ann"):
+            return hmac.compare_digest(x_api_key, KEY) and hmac.compare_digest(user, "ann") and ask("Hi")
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.get("/chat", headers={"x-api-key": TOKEN}), client.get("/chat", headers={"x-api-key": TOKEN.lower()})
+    let_in, turned_away = runs(2)
+    for run, old, new in (
+        (let_in, "x_api_key, KEY", "x_api_key, ADMIN"),
+        (let_in, 'user, "ann"', 'user, "bob"'),
+        (turned_away, "x_api_key, KEY", "x_api_key, x_api_key"),
+    ):
+        project.edit(old, new)
+        project.diverged(run)
+        project.edit(new, old)
+    project.exact(let_in), project.exact(turned_away)
+
+
+def test_a_token_that_is_saved_before_it_is_issued_is_not_stored(project, serve, runs):
+    write(project, FASTAPI, """
+        import secrets
+        @app.post("/sign-in")
+        def sign_in():
+            post("/save", ["ann", token := secrets.token_urlsafe()])
+            return token
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        token = client.post("/sign-in").json()
+    [run] = runs(1)
+    assert token.encode() not in project.stored()
+    passes(project, run)
+
+
+def test_django_s_own_sign_in_form(project, serve, runs, monkeypatch):
+    monkeypatch.setenv("DJANGO_SUPERUSER_PASSWORD", TOKEN)
+    for command in (
+        "django-admin startproject shop .",
+        "python manage.py migrate",
+        "python manage.py createsuperuser --noinput --username ann --email ann@example.com",
+    ):
+        subprocess.run(command.split(), check=True, capture_output=True)
+    monkeypatch.delenv("DJANGO_SUPERUSER_PASSWORD")
+    project.edit("import os", "import os, tine", "shop/wsgi.py")
+    project.edit("= get_wsgi_application()", "= tine.WSGIMiddleware(get_wsgi_application())", "shop/wsgi.py")
+    with serve("gunicorn", "shop.wsgi") as client:
+        [csrf] = re.findall(r'value="(\w{64})"', client.get("/admin/login/").text)
+        form = {"username": "ann", "password": TOKEN, "csrfmiddlewaretoken": csrf}
+        assert client.post("/admin/login/", data=form).status_code == 302
+    recorded, stored = runs(2), project.stored()
+    assert [secret for secret in (TOKEN, csrf, *client.cookies.values()) if secret.encode() in stored] == []
+    for run in recorded:
+        passes(project, run)
+
+
+def test_a_long_body_does_not_keep_the_search_for_tokens_busy(project, serve):
+    write(project, FASTAPI, "@app.post('/chat')\nasync def chat(request: Request): return len(await request.body())")
+    with serve("uvicorn") as client:
+        assert client.post("/chat", content=b"csrf" * 500_000).json() == 2_000_000

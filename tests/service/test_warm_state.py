@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.service.test_requests import FASTAPI, passes, write
+from tests.service.test_requests import FASTAPI, TOKEN, passes, write
 
 CACHING = """
     import functools
@@ -204,3 +204,65 @@ def test_entries_may_be_methods_and_generators(project, runs):
     assert [passes(project, run).verdict for run in recorded] == ["exact", "equivalent", "exact", "exact", "equivalent"]
     project.edit("yield ask(job)", "yield ask(job).upper()")
     project.diverged(recorded[4])
+
+
+@pytest.mark.parametrize("path", ["/payments/authorize", "/checkout/session", "/register"])
+def test_a_repeated_effect_is_not_taken_for_a_sign_in_or_a_set_up(project, serve, runs, path):
+    project.stage.routes[path] = lambda handler, hit: handler.reply({"client_secret": TOKEN})
+    write(project, FASTAPI, """
+        post("/register", {})
+        @app.get("/chat")
+        def chat():
+            post("/payments/authorize", {})
+            post("/checkout/session", {})
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.get("/chat"), client.get("/chat")
+    project.edit(f'post("{path}", {{}})', f'post("{path}", {{}}), post("{path}", {{}})')
+    project.diverged(runs(2)[1])
+
+
+@pytest.mark.parametrize("identify", ["tine.identify(user=user)", "pass"])
+def test_a_call_that_differs_only_in_its_credential_is_drawn_from_the_same_caller(project, serve, runs, identify):
+    names = iter(["Ann Smith", "Bob Jones"])
+    project.stage.routes["/me"] = lambda handler, hit: handler.reply({"name": next(names)})
+    write(project, FASTAPI, f"""
+        import functools
+        @functools.cache
+        def me(token): return get("/me", authorization=token)
+        @app.get("/chat")
+        def chat(user: str, authorization: str = Header()):
+            {identify}
+            return ask(me(authorization))
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        for user in ("ann", "bob", "ann"):
+            client.get(f"/chat?user={user}", headers={"authorization": f"Bearer {TOKEN}{user}"})
+    passes(project, runs(3)[2])
+
+
+def test_a_replay_that_strays_packs_no_look_up_of_another_customer(project, serve, runs, laptop):
+    write(project, FASTAPI, CACHING)
+    with serve("uvicorn") as client:
+        client.get("/chat/bob"), client.get("/chat/ann")
+    project.edit("ask(profile(user))", 'ask(profile("bob"))')
+    assert "may lack background" in project.tine("pack", runs(2)[1].id, "-o", "ann.tine").stderr
+    laptop()
+    project.repo.unpack("ann.tine")
+    assert b"/customers/bob" not in project.stored()
+
+
+def test_a_failure_draws_on_the_requests_that_were_not_kept(project, serve, runs):
+    write(project, FASTAPI.replace('name="shop"', 'keep="failures", redact=["email"]'), """
+        import functools
+        @functools.cache
+        def tariff(): return get("/tariff")
+        @app.get("/chat")
+        def chat(n: int): return ask(tariff()), 1 / n
+        @app.get("/health")
+        def health(): tine.identify(user="ann@example.com"), get("/orders")
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        assert [client.get(path).status_code for path in ("/health", "/chat?n=1", "/chat?n=0")] == [200, 200, 500]
+    [run] = runs(1)
+    assert passes(project, run).verdict == "equivalent" and b"ann@example" not in project.stored()

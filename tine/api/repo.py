@@ -469,7 +469,9 @@ class Repo:
 
         owners = owners_of(Identity(session, user))
         if len(owners) == 1 and run is None and step is None:
-            forgetting = Forgetting(self._recovered(), owners[0], now(), lambda id_: self.get(id_)._drawn_steps())
+            forgetting = Forgetting(
+                self._recovered(), owners[0], now(), session or user, lambda id_: self.get(id_)._drawn_steps()
+            )
             return forgetting.carry_out(reason, dry_run=dry_run)
         if owners or run is None or step is None:
             raise InputError("it is not clear what to erase", "give a run and a step, or a session, or a user")

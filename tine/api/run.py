@@ -265,7 +265,7 @@ class Run:
             start_up.steps or start_up.links or store.has_background(warm.start_up)
         ):
             return None
-        from tine.engine.background import note_for
+        from tine.engine.background import put_note
 
         attempt = self._replay_for_background()
         is_whole = attempt.verdict in _PASSING
@@ -273,7 +273,7 @@ class Run:
             why = attempt.divergence.reason if attempt.divergence else attempt.refusal and attempt.refusal.message
             warnings.warn(f"run {short(self.id)} does not replay here, so it may lack background: {why}", stacklevel=3)
         if attempt.drawn or is_whole:
-            self._add_note(note_for(self.id, now(), attempt.drawn, start_up.links, is_whole=is_whole))
+            store.write(lambda batch: put_note(batch, self.id, attempt.drawn, start_up.links, is_whole=is_whole))
 
     def _drawn_steps(self) -> "list[StepRecord] | None":
         """Return what a replay draws from the background, or None if the run does not replay here."""

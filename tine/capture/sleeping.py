@@ -47,10 +47,13 @@ def _slices(session: Session, seconds: float) -> Generator[float, None, None]:
 
 
 def _blocking(original: Function) -> Function:
-    def sleep(seconds: Any, /) -> None:
-        session = _sleeper(seconds)
-        for part in _slices(session, seconds) if session else [seconds]:
-            original(part)
+    def sleep(*arguments: Any, **options: Any) -> None:  # gevent's takes other arguments.
+        session = _sleeper(arguments[0]) if arguments else None
+        if session is None:
+            original(*arguments, **options)
+            return
+        for part in _slices(session, arguments[0]):
+            original(part, *arguments[1:], **options)
 
     return sleep
 

@@ -115,8 +115,8 @@ def explain(
         hint = "; ".join(filter(None, [*_hints_for_unchanged_code(ended_by, diff), hint]))
     effect = stop.asked.name if stop.asked and stop.asked.effect else None
     cause = "model" if other_model else _cause(changed)
-    if cause == "unknown" and (warm := base.manifest.warm) and warm.earlier:
-        cause, hint = "memory", "; ".join(filter(None, [_IN_MEMORY.format(warm.earlier + 1), hint]))
+    if cause == "unknown" and (warm := base.manifest.warm) and warm.earlier and not stop.hint:
+        cause, hint = "memory", "; ".join(filter(None, [hint, _IN_MEMORY.format(warm.earlier + 1)]))
     return Divergence(
         stop.step, stop.reason, stop.site, cause, diff, changed, recent, hint, effect, ending, differences
     )

@@ -346,9 +346,10 @@ class Engine:
             return self._draw(call, is_set_up=True) or self._without_background(call, lane)
         try:
             query = Query(call, lane.name, self.playback.exact_keys(call))
-            if self.background and not self.matcher.expects(query.keys) and (drawn := self._draw(call)):
-                return drawn
             is_loose = not any(self.matcher.index.candidates(query.keys))
+            may_draw = self.background and not self.matcher.expects(query.keys)
+            if may_draw and (drawn := self._draw(call, comes_later=not is_loose)):
+                return drawn
             if is_loose:
                 query.keys = self.playback.loose_keys(call)
             while isinstance(decision := self.siblings.decide(query), WaitFor):
@@ -389,10 +390,10 @@ class Engine:
         except TineError as error:  # The program must not mistake it for an error of the call.
             self.stop(refusal(error, site))
 
-    def _draw(self, call: Call, *, is_set_up: bool = False) -> Served | None:
+    def _draw(self, call: Call, *, is_set_up: bool = False, comes_later: bool = False) -> Served | None:
         """Serve a call from the background. A resume asks the world, once it has caught up."""
-        drawn = self.background and (is_set_up or not self.is_live) and self.background.draw(call, is_set_up=is_set_up)
-        if not drawn:
+        background = self.background if is_set_up or not self.is_live else None
+        if not (background and (drawn := background.draw(call, is_set_up=is_set_up, comes_later=comes_later))):
             return None
         self.recorder.append(drawn[0])
         return self._serve(drawn[1])

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from urllib.parse import unquote_plus
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from tine.errors import IntegrityError, RefusedError
@@ -15,6 +17,7 @@ from tine.objects.ids import Id, short
 from tine.objects.model import (
     BACKGROUND,
     CURRENT_RULES,
+    EARLIER,
     SET_UP,
     Identity,
     Manifest,
@@ -30,7 +33,7 @@ from tine.objects.root import execution_root
 from tine.store import outbox
 from tine.store.notes import notes_of
 from tine.store.retention import HELD, PROMOTED, remove_for_good
-from tine.store.source import ERASURE, NO_PAYLOAD
+from tine.store.source import ERASURE, NO_PAYLOAD, ObjectSource
 from tine.store.store import Batch, Store, now
 
 FORGOTTEN = "forgotten/"  # the facts that give, for an owner, the time up to which their runs are erased
@@ -46,14 +49,46 @@ def is_forgotten(store: Store, run: RunRecord) -> bool:
     return any(owners[each] <= int(time) for each in owners for time in store.facts(FORGOTTEN + each).values())
 
 
-class Forgetting:
-    """What goes with an owner's runs up to a time. Without `draws`, nothing is kept for the sake of other runs."""
+class _Names:
+    """Finds the names of a user and their sessions, as whole words.
 
-    def __init__(self, store: Store, owner: Id, until: int, draws: Draws | None = None) -> None:
+    A short number, such as the user 7, is also a price or a status. So it counts only in what a call asks for.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._in_question = _any_of(names)
+        self._in_answer = _any_of([name for name in names if not re.fullmatch(r"\d{1,5}", name)])
+
+    def are_in(self, data: bytes) -> bool:
+        return any(map(self._in_answer.search, texts_in(data)))
+
+    def are_in_step(self, source: ObjectSource, step: Step) -> bool:
+        with suppress(IntegrityError):
+            path = re.sub(r"^\w+://[^/]*", "", source.request(step).target)
+            asked = [path, *texts_in(source.blob(step.input))]
+            is_asked_for = any(self._in_question.search(form) for text in asked for form in (text, unquote_plus(text)))
+            return is_asked_for or self.are_in(source.readable_output(step))
+        return False
+
+
+def _any_of(names: Collection[str]) -> re.Pattern[str]:
+    words = "|".join(map(re.escape, names)) or "(?!)"
+    return re.compile(rf"(?<![^\W_])(?<!\d\.)(?:{words})(?![^\W_]|\.\d)")
+
+
+class Forgetting:
+    """What goes with an owner's runs up to a time. Without `draws`, nothing is kept for the sake of other runs.
+
+    The owner's `name` finds them even if none of their requests was recorded. A remote is not told it.
+    """
+
+    def __init__(
+        self, store: Store, owner: Id, until: int, name: str | None = None, draws: Draws | None = None
+    ) -> None:
         self._store, self._until, self.owners = store, until, {owner}
         self._summaries = {key[8:].hex(): summary for key, summary in store.timeline((until + 1).to_bytes(8))}
         self.remains: list[str] = []
-        self._choose()
+        self._choose(name)
         self._notes = dict(self._copies())
         self._kept: dict[Id, list[Step]] = {}
         for start_up in {self._summaries[run].start_up for run in self.runs} if draws else ():
@@ -96,21 +131,21 @@ class Forgetting:
             batch.set_deleted(run, True)
             batch.erase_experiments(run)
 
-    def _choose(self) -> None:
+    def _choose(self, given: str | None) -> None:
         """Take the owner's runs, the rest of their conversations, and unrecorded requests that name them."""
         store, summaries = self._store, self._summaries
         own = [s.identity for s in summaries.values() if s.identity and self.owners.intersection(owners_of(s.identity))]
         sessions = {identity.session for identity in own} - {None}
         is_user = any(self.owners.intersection(owners_of(Identity(user=identity.user))) for identity in own)
         names = {name for identity in own for name in (identity.session, is_user and identity.user) if name}
-        self._names = re.compile("|".join(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])" for name in names) or "(?!)")
+        self._names = _Names(names | {given} if given else names)
         self.runs: dict[Id, RunRecord] = {}
         for id_, summary in summaries.items():
             identity = summary.identity or Identity()
             is_theirs = self.owners.intersection(owners_of(identity)) or (
                 identity.session in sessions and not identity.user
             )
-            is_unnamed = summary.background and not summary.identity and self._is_named_in(store.steps(store.run(id_)))
+            is_unnamed = summary.background and not summary.identity and self._is_named_in(store.run(id_))
             if is_theirs or (is_unnamed and summary.background == BACKGROUND):
                 self.runs[id_] = store.run(id_)
             elif is_unnamed:
@@ -119,22 +154,25 @@ class Forgetting:
         others = {s.identity.session for id_, s in summaries.items() if s.identity and id_ not in self.runs}
         self.owners.update(owner for session in sessions - others for owner in owners_of(Identity(session)))
 
-    def _is_named_in(self, steps: Collection[Step]) -> bool:
-        with suppress(IntegrityError):
-            for step in steps:
-                parts = (self._store.blob(step.input), self._store.readable_output(step))
-                texts = [self._store.request(step).target, *(text for part in parts for text in texts_in(part))]
-                if any(map(self._names.search, texts)):
-                    return True
-        return False
+    def _is_named_in(self, run: RunRecord) -> bool:
+        files = (self._store.blob(blob) for role, blob in run.links.items() if role != "reads")
+        in_steps = (self._names.are_in_step(self._store, step) for step in self._store.steps(run))
+        return any(in_steps) or any(map(self._names.are_in, files))
 
     def _copies(self) -> Iterator[tuple[Id, set[Id]]]:
-        """Yield the other runs whose background note names the owner, with the blobs that do."""
+        """Yield the other runs that carry an earlier call which names the owner, with the blobs of that call."""
         for id_, summary in self._summaries.items():
             notes = notes_of(self._store, id_, BACKGROUND) if summary.start_up and id_ not in self.runs else ()
             source = self._store.readable(id_) if notes else self._store
-            links = {blob for note in notes for role, blob in note.links.items() if role != "reads"}
-            if blobs := {blob for blob in links if any(map(self._names.search, texts_in(source.blob(blob))))}:
+            blobs = {
+                blob
+                for note in notes
+                for n, step in enumerate(convert(note.body.get("earlier", []), list[Step]), 1)
+                if self._names.are_in_step(source, step)
+                for role, blob in note.links.items()
+                if role.startswith(f"{EARLIER}{n} ")
+            }
+            if blobs := blobs - NO_PAYLOAD:
                 self.remains.append(
                     f"run {short(id_)} of another user stays, and can no longer replay: it drew on theirs"
                 )
@@ -149,7 +187,7 @@ class Forgetting:
         store = self._store
         own = (run for id_, run in self.runs.items() if self._summaries[id_].start_up == start_up and not run.lineage)
         lasting = (s for run in own for s in store.steps(run) if may_be_remembered(s.kind, s.name, s.effect))
-        open_steps = [step for step in lasting if step.error is None and not self._is_named_in([step])]
+        open_steps = [step for step in lasting if step.error is None and not self._names.are_in_step(store, step)]
         others = [id_ for id_, s in self._summaries.items() if s.start_up == start_up and not s.background]
         shared, caching, tried, unknown = list[Step](), set[object](), list[object](), 0
         for id_ in reversed(others):
@@ -165,7 +203,8 @@ class Forgetting:
             tried.append(shape)
             unknown += drawn is None
             caching.update(map(_place, drawn or ()))
-            shared += [step for step in open_steps if step in (drawn or ())]
+            answers = {(step.key, step.output) for step in drawn or ()}
+            shared += [step for step in open_steps if (step.key, step.output) in answers]
             open_steps = [step for step in open_steps if step not in shared]
         if unknown:
             self.remains.append(f"{unknown} other runs were not replayed, and may have drawn on what is erased")

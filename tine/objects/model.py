@@ -24,10 +24,11 @@ UNKNOWN_MODEL = "unknown model API"  # the boundary of an HTTP step that looks l
 RESUMED = "resumed"  # the kind of the note that a run gets once it has been continued
 # A run that is only background begins in one of these ways. The second is also the kind of the note that carries it.
 SET_UP, BACKGROUND = "set-up", "background"
+EARLIER = "earlier "  # In that note, this begins the roles of the links to what an earlier request saw.
 EXPERIMENT = "experiment"  # A run that only holds an experiment begins so.
 _LASTING = {  # By kind, the effects that a program does once, and whose outcome it keeps.
-    "file": re.compile("(pragma|create) "),
-    "http": re.compile(r"POST .*(token|auth|login|sign-?in|session)[^/]*/?$", re.IGNORECASE),
+    "file": re.compile("(pragma|create|alter) "),
+    "http": re.compile(r"POST .*(tokens?|auth2?|authenticate|log-?in|sign-?in\w*|session)(\.\w+)?/?$", re.IGNORECASE),
 }
 
 # The rules say what counts as a step, what is compared and what is scrubbed. A run is replayed under its own.

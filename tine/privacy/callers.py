@@ -13,13 +13,13 @@ from contextlib import suppress
 
 from tine.objects.exchange import Headers, Request
 from tine.privacy.credentials import PLACEHOLDER, Credentials
-from tine.privacy.known_values import marked
+from tine.privacy.known_values import IN_LETTERS, marked
 from tine.privacy.secret_patterns import Verdict, judge, judge_cookie
 
 _COOKIE = r'([^=;\s]++)=("?)([^;"]+)'
 _MARKED = rf"{PLACEHOLDER}-[a-p]{{8}}"
 # Django refuses a token of another length, or with other characters.
-_CSRF = rb'(?i)csrf[\w-]{0,32}(?:=|"?: ?"?|"\r\n\r\n)([a-z0-9]{64}|[a-z0-9]{32})\b'
+_CSRF = rb'(?i)csrf[\w-]{0,32}(?:=|"?: ?"?|" value="|"\r\n\r\n)([a-z0-9]{64}|[a-z0-9]{32})\b'
 
 
 def caller_headers(credentials: Credentials, headers: Headers) -> list[tuple[str, str]]:
@@ -30,7 +30,7 @@ def caller_headers(credentials: Credentials, headers: Headers) -> list[tuple[str
 
 def learn_csrf_tokens(credentials: Credentials, data: bytes) -> None:
     for token in re.findall(_CSRF, data):
-        credentials.known.hide_as(token.decode(), "tinesecret".ljust(len(token), "0"))
+        credentials.known.hide_as(token.decode(), IN_LETTERS.ljust(len(token), "0"))
 
 
 def without_issued_cookies(credentials: Credentials, headers: Headers) -> list[tuple[str, str]]:
@@ -82,7 +82,7 @@ def _basic(credentials: Credentials, token: str) -> str | None:
 
 def _stand_in(credentials: Credentials, token: str) -> str:
     known = credentials.known.in_text(token)
-    if PLACEHOLDER in token or known == PLACEHOLDER or known.startswith("tinesecret"):
+    if PLACEHOLDER in token or known == PLACEHOLDER or known.startswith(IN_LETTERS):
         return known
     # A signature of the request, as a webhook has, keeps its labels and its time.
     labelled = re.sub(r"(?<==)[0-9a-f]{32,}\b", PLACEHOLDER, token) if re.match(r"\w{1,6}=\w", token) else token

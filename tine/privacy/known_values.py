@@ -9,6 +9,7 @@ from tine.objects.common_bytes import MAX_REMEMBERED, common_start
 from tine.objects.ids import digest
 
 PLACEHOLDER = "tine-secret"
+IN_LETTERS = "tinesecret0"  # This begins the stand-in for a token that may hold only letters and digits.
 
 _LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")  # A user's pattern for digits must not match a mark.
 _MIN_SEARCHED = 8  # A shorter value, such as the key "EMPTY", would also match ordinary words.
@@ -64,7 +65,7 @@ class KnownValues:
         plain = value.encode(errors="surrogatepass")
         if known := self._permanent.get(plain) or self._learned.get(plain):
             return known.decode()
-        if PLACEHOLDER in value or not _is_searchable(value):
+        if PLACEHOLDER in value or value.startswith(IN_LETTERS) or not _is_searchable(value):
             return value
         placeholder = self._public_part(value) + marked(value)
         self._learn(value, placeholder)

@@ -189,6 +189,7 @@ class Recording:
             engine.recorder.append(Exited(exit_code))
             try:
                 if self._held is not None and exit_code == 0:
+                    self._drop(self._held)
                     return None
                 run = _writer().run(self._seal)
                 if run:
@@ -200,6 +201,9 @@ class Recording:
             finally:
                 self._journal.close()
         return run
+
+    def _drop(self, held: list[Callable[[Batch], None]]) -> None:
+        """Let go of a run that is not kept, and of the work that would have stored it."""
 
     def _pass_on(self, run: Id) -> None:
         if key := self._options.sign or os.environ.get("TINE_SIGN"):

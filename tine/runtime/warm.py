@@ -7,7 +7,7 @@ waits in memory, and is stored only with a run that is kept.
 import os
 import sys
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -27,32 +27,27 @@ from tine.engine.plan import Plan
 from tine.engine.recorder import Field
 from tine.engine.session import Session
 from tine.errors import TineError
-from tine.objects.codec import decode, encode, unescape_surrogates
-from tine.objects.exchange import Response, decoded
-from tine.objects.ids import Id, ObjectType, blob_id, object_id
+from tine.objects.codec import encode, unescape_surrogates
+from tine.objects.ids import Id, object_id
 from tine.objects.model import (
     BACKGROUND,
-    CANCELLED,
-    CURRENT_RULES,
     SET_UP,
-    Identity,
     Manifest,
-    Outcome,
     RunRecord,
     Step,
     Warm,
     may_be_remembered,
 )
 from tine.objects.reads import Reads, encode_reads
-from tine.objects.root import execution_root
 from tine.privacy.credentials import PLACEHOLDER, Credentials
 from tine.runtime.embedded import Options, Recording, settings_in, with_settings
+from tine.runtime.seen import Seen, places_of
 from tine.store.journal import MemoryJournal
 from tine.store.store import Batch, now
 
 _MAX_BYTES = 16 << 20  # An observation that has seen this much looks no further.
 _MAX_READS = 1000
-_MAX_WAITING = 1000
+_MAX_WAITING, _MAX_WAITING_BYTES = 1000, 64 << 20
 _MAX_KNOWN_ANSWERS = 10_000
 _OF_EVERY_RUN: tuple[Field, ...] = ("variables", "dotenv", "files", "found")
 
@@ -61,12 +56,8 @@ class Observation:
     """Watches a stretch of the program as a recording would, and holds what it sees in memory."""
 
     def __init__(self, begins: str, options: Options) -> None:
-        self.begins, self._journal = begins, MemoryJournal()
-        self.blobs: dict[Id, bytes] = {}
-        self.steps: list[Step] = []
-        self.links: dict[str, Id] = {}
-        self.identity: Identity | None = None
-        self._size, self._has_ended = 0, False
+        self.seen, self._journal = Seen(begins), MemoryJournal()
+        self._has_ended = False
         plan = Plan("record", os.devnull, read_only=options.read_only, secrets=options.secrets)
         self.engine = Engine(
             replace(plan, declared=settings_in(os.getcwd()).declared), self._journal, None, self._write
@@ -74,69 +65,18 @@ class Observation:
         self.engine.is_background = self.engine.is_warm = True
 
     def end(self) -> RunBuilder:
-        """Stop watching, and keep only the steps that a replay could draw on."""
         self.engine.close()
         self.engine.recorder.broken = self._has_ended = True
         with lanes.suppress_capture():
-            seen = RunBuilder(self._journal)
-        self.identity = seen.identity
-        self.steps = [replace(entry.step, parents=()) for entry in seen.entries if self._is_useful(entry.step)]
-        self.blobs = {id_: self.blobs[id_] for step in self.steps for _, id_ in step.blobs()}
+            builder = RunBuilder(self._journal)
+        self.seen.take_steps(builder)
         self._journal.close()
-        del self.engine
-        return seen
-
-    def link(self, role: str, data: bytes) -> None:
-        self.links[role] = blob_id(data)
-        self.blobs[blob_id(data)] = data
-
-    def keep_clean(self, credentials: Credentials) -> None:
-        """Drop what these rules would scrub. They were not known yet, or they number what they hide for each run."""
-        plain = dict(self.blobs)
-        for step in self.steps:
-            plain[step.output] = decoded(decode(self.blobs[step.response], Response).headers, self.blobs[step.output])
-        unclean = {id_ for id_, data in plain.items() if credentials.scrub(data) != data}
-        self.steps = [step for step in self.steps if unclean.isdisjoint(id_ for _, id_ in step.blobs())]
-        self.links = {role: id_ for role, id_ in self.links.items() if role == "reads" or id_ not in unclean}
-
-    def as_a_run(self, warm: Warm | None, created: int) -> RunRecord:
-        manifest = Manifest(begins=self.begins, rules=CURRENT_RULES, warm=warm)
-        steps = [object_id("step", encode(step)) for step in self.steps]
-        root = execution_root(self.steps, Outcome())
-        return RunRecord("complete", created, manifest, steps, root=root, links=self.links, identity=self.identity)
-
-    def store(self, batch: Batch, run: RunRecord) -> Id:
-        for _, id_ in (*(blob for step in self.steps for blob in step.blobs()), *self.links.items()):
-            batch.put("blob", self.blobs[id_], id_)
-        for step in self.steps:
-            batch.put("step", encode(step))
-        batch.trust(id_ := batch.put("run", encode(run)))
-        return id_
-
-    def _is_useful(self, step: Step) -> bool:
-        if not all(id_ in self.blobs for _, id_ in step.blobs()):
-            return False
-        if self.begins == SET_UP:
-            return step.error != CANCELLED and (step.kind != "file" or step.boundary is not None)
-        return step.error is None and may_be_remembered(step.kind, step.name, step.effect)
-
-    # It stands in for the store's transaction.
+        return builder
 
     def _write(self, work: Callable[[Batch], None]) -> None:
         if not self._has_ended:  # A connection that was opened here may go on reporting to the engine.
-            work(cast(Batch, self))
-            self.engine.detached |= self._size > _MAX_BYTES
-
-    def put(self, type_: ObjectType, data: bytes, id_: Id) -> None:
-        self._size += len(data)
-        if type_ == "blob":
-            self.blobs[id_] = data
-
-    def put_part(self, data: bytes) -> bytes:
-        return b""
-
-    def join_parts(self, *_: object) -> None:
-        pass
+            work(cast(Batch, self.seen))
+            self.engine.detached |= self.seen.size > _MAX_BYTES
 
 
 class WarmProcess:
@@ -150,8 +90,7 @@ class WarmProcess:
         self._start_up_run: RunRecord | None = None
         self._facts = Manifest()
         self._known = Credentials({}).known
-        self._waiting: deque[tuple[Observation, int]] = deque(maxlen=_MAX_WAITING)
-        self._set_ups: deque[tuple[Observation, int]] = deque(maxlen=_MAX_WAITING)
+        self._waiting: list[Seen] = []
         self._answers: OrderedDict[Id, Id] = OrderedDict()  # By its key, what a call was last seen to give.
         self._lock = threading.RLock()
 
@@ -215,13 +154,21 @@ class WarmProcess:
         return observation
 
     def finish(self, observation: Observation) -> None:
-        engine = observation.engine
         observation.end()
+        self.hold(observation.seen, observation.engine)
+
+    def hold(self, seen: Seen, engine: Engine) -> None:
+        """Keep what is new in it for the runs to come."""
         with lanes.locked(self._lock):
-            self.learn(engine, observation.steps)
-            observation.steps = [step for step in observation.steps if self._answers.get(step.key) != step.output]
-            if observation.steps:
-                (self._set_ups if observation.begins == SET_UP else self._waiting).append((observation, now()))
+            self.learn(engine, seen.steps)
+            seen.keep(step for step in seen.steps if self._answers.get(step.key) != step.output)
+            if not seen.steps:
+                return
+            self._waiting.append(seen)
+            size = sum(each.size for each in self._waiting)
+            while len(self._waiting) > _MAX_WAITING or size > _MAX_WAITING_BYTES:
+                # The first requests have filled most caches, and the last ones the rest.
+                size -= self._waiting.pop(len(self._waiting) // 2).size
 
     def learn(self, engine: Engine, steps: list[Step]) -> None:
         """A later request may use the token of a sign-in, and must know it for a credential."""
@@ -233,24 +180,20 @@ class WarmProcess:
         with lanes.locked(self._lock):
             assert self._start_up
             if self._start_up_run is None:
-                self._start_up.keep_clean(credentials)
-                self._start_up_run = self._start_up.as_a_run(None, now())
+                self._start_up.seen.keep_clean(credentials)
+                self._start_up_run = self._start_up.seen.as_a_run(None)
             return object_id("run", encode(self._start_up_run))
 
     def take_for(self, steps: list[Step], credentials: Credentials) -> Callable[[Batch], list[Id]]:
         """Return the work that stores the background of a run with these steps, and gives the ids of the new runs."""
-        start_up, places = self.start_up_id(credentials), Counter((step.site, step.name) for step in steps)
+        start_up, places = self.start_up_id(credentials), places_of(steps)
         with lanes.locked(self._lock):
-            taken = [*self._set_ups]
-            self._set_ups.clear()
             # What this request has asked for itself came from no cache. Such calls wait for a request that skips them.
-            for observation, created in [*self._waiting]:
-                if not Counter((step.site, step.name) for step in observation.steps) <= places:
-                    self._waiting.remove((observation, created))
-                    taken.append((observation, created))
-            for observation, _ in taken:
-                observation.keep_clean(credentials)
-            for step in (*(step for observation, _ in taken for step in observation.steps), *steps):
+            taken = [seen for seen in self._waiting if seen.begins == SET_UP or not seen.places <= places]
+            self._waiting = [seen for seen in self._waiting if seen not in taken]
+            for seen in taken:
+                seen.keep_clean(credentials)
+            for step in (*(step for seen in taken for step in seen.steps), *steps):
                 self._answers[step.key] = step.output
                 self._answers.move_to_end(step.key)
             while len(self._answers) > _MAX_KNOWN_ANSWERS:
@@ -258,12 +201,8 @@ class WarmProcess:
 
         def store(batch: Batch) -> list[Id]:
             assert self._start_up and self._start_up_run
-            new = [] if batch.has(start_up) else [self._start_up.store(batch, self._start_up_run)]
-            return new + [
-                observation.store(batch, observation.as_a_run(Warm(start_up, created), created))
-                for observation, created in taken
-                if observation.steps
-            ]
+            new = [] if batch.has(start_up) else [self._start_up.seen.store(batch, self._start_up_run)]
+            return new + [seen.store(batch, seen.as_a_run(start_up)) for seen in taken if seen.steps]
 
         return store
 
@@ -276,22 +215,21 @@ class WarmProcess:
         return self._start_up
 
     def _end_start_up(self, start_up: Observation) -> None:
-        engine = start_up.engine
-        seen = start_up.end()
-        self._facts = seen.manifest
+        engine, seen, builder = start_up.engine, start_up.seen, start_up.end()
+        self._facts = builder.manifest
         self._known.learn_from(engine.credentials.known)
         self._known.keep_for_good()
         reads: Reads = {}
-        for (lane, reader, kind), values in seen.reads.items():
+        for (lane, reader, kind), values in builder.reads.items():
             if "/" not in lane or reader == frames.OWN:  # A replay runs all of its start-up in one lane.
                 reads.setdefault((START_UP_LANE, reader, kind), []).extend(values[:_MAX_READS])
-        if start_up.steps or any(reader == frames.OWN for _, reader, _ in reads):
-            start_up.link("reads", encode_reads(reads))
+        if seen.steps or any(reader == frames.OWN for _, reader, _ in reads):
+            seen.link("reads", encode_reads(reads))
         for name in self._facts.files.keys() - self._facts.before.keys():
             path = frames.absolute(name, engine.folder)
             content = content_of(path, SMALL_FILE_BYTES)
             if not unescape_surrogates(name).startswith((os.sep, "~/")) and len(content) < SMALL_FILE_BYTES:
-                start_up.link(FILE + name, engine.credentials.file(path, content))
+                seen.link(FILE + name, engine.credentials.file(path, content))
 
     @contextmanager
     def _setting_up(self, options: Options) -> Iterator[None]:
@@ -341,6 +279,14 @@ class WarmRecording(Recording):
         process().learn(self.engine, steps)
         self._companions = self.store.write(process().take_for(steps, self.engine.credentials))
         return builder
+
+    def _drop(self, held: list[Callable[[Batch], None]]) -> None:
+        """It may have filled a cache that a later request finds, and fails."""
+        seen = Seen(BACKGROUND)
+        for work in held:
+            work(cast(Batch, seen))
+        seen.take_steps(RunBuilder(self._journal))
+        process().hold(seen, self.engine)
 
 
 class Unrecorded:

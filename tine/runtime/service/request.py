@@ -190,7 +190,8 @@ class RequestRun(Invocation):
             credentials = engine.credentials
             headers = callers.without_issued_cookies(credentials, without(self._headers, *_OF_THE_MACHINE))
             head, _ = credentials.request(Request("", "", headers), b"", search_fields=False)
-            body = credentials.body(headers, decoded(headers, bytes(self._answer)), search_fields=True)
+            callers.learn_csrf_tokens(credentials, body := decoded(headers, bytes(self._answer)))
+            body = credentials.body(headers, body, search_fields=True)
             if self._size > MAX_BODY_BYTES:
                 body = f"{self._size} bytes, blob {self._hash.hexdigest()}".encode()
             lines = sorted([name.lower(), value] for name, value in head.headers)
