@@ -20,7 +20,8 @@ def serve(project):
             address = ["--fd", str(number)] if server == "uvicorn" else ["--bind", f"fd://{number}"]
             process = subprocess.Popen([server, app, *address, *options], pass_fds=[number])
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
+            limits = httpx.Limits(max_keepalive_connections=0)  # After an exception, uvicorn hangs up without notice.
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, limits=limits) as client:
                 yield client
         finally:
             process.terminate()

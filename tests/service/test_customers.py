@@ -169,3 +169,44 @@ def test_a_user_without_a_run_is_erased_from_the_background(project, serve, runs
     [remains] = project.repo.erase(user="carla@example.com").remains
     assert "as it started" in remains and b"carla%40" not in project.stored()
     passes(project, project.repo.get(run.id))
+
+
+def test_search_reads_a_request_and_its_response_without_their_wrapping(project, serve, runs):
+    write(project, FASTAPI, """
+        @app.post("/chat")
+        async def chat(request: Request):
+            await request.body()
+            return StreamingResponse([f"data: {json.dumps({'piece': 'Café'})}\\n\\n"], media_type="text/event-stream")
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.post("/chat", params={"tone": "sehr höflich"}, data={"text": "Mein Kessel läuft"})
+    [run] = runs(1)
+    words = ["kessel läuft", "sehr höflich", "café", "/chat", "piece", "content-type", "httpx", "runtime"]
+    assert [word for word in words if project.repo.log(text=word) == [run]] == words[:4]
+
+
+@pytest.mark.parametrize("kind", ["folder", "server"])
+def test_a_remote_forgets_the_copies_of_a_user_s_data_too(project, serve, runs, tmp_path, kind):
+    write(project, FASTAPI, SHOP + """
+    @app.get("/health")
+    def health(): get("/invoices/carla")
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        for path in (
+            "/health",
+            "/chat/s1?user=carla&text=Hi",
+            "/chat/s2?user=clerk&text=Hi&about=carla",
+            "/chat/s3?user=bob&text=Hi",
+        ):
+            client.get(path)
+    _, clerk, bob = runs(3)
+    with Served(tmp_path / "server" / ".tine") as server:
+        remote = server.url if kind == "server" else str(tmp_path / "shared")
+        project.repo.push(remote, clerk), project.repo.push(remote, None)
+        project.repo.erase(user="carla")
+        project.repo.push(remote, bob)
+        pulled = tine.open(tmp_path / "fresh")
+        pulled.pull(remote)
+    stored = [pulled._store.read(*found) for found in pulled._store.objects()]
+    assert not any(b"/invoices/carla" in data or data[:27] == b'{"path": "/customers/carla"' for data in stored)
+    assert pulled.get(clerk.id).replay(trust=True).verdict == "refused" and pulled.fsck().ok

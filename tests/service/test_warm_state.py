@@ -266,3 +266,19 @@ def test_a_failure_draws_on_the_requests_that_were_not_kept(project, serve, runs
         assert [client.get(path).status_code for path in ("/health", "/chat?n=1", "/chat?n=0")] == [200, 200, 500]
     [run] = runs(1)
     assert passes(project, run).verdict == "equivalent" and b"ann@example" not in project.stored()
+
+
+def test_a_migration_that_the_first_request_tried_is_drawn_on(project, serve, runs):
+    write(project, FASTAPI, """
+        import contextlib, functools, sqlite3
+        @functools.cache
+        def migrate():
+            with contextlib.closing(sqlite3.connect("chat.db")) as link, contextlib.suppress(sqlite3.OperationalError):
+                link.execute("create table if not exists said(text)")
+                link.execute("alter table said add column text")
+        @app.get("/chat")
+        def chat(): return migrate(), ask("Hi")
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.get("/chat"), client.get("/chat")
+    assert "drawn from the background: alter chat.db" in passes(project, runs(2)[1]).findings

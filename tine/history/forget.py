@@ -26,7 +26,7 @@ from tine.objects.model import (
     RunRecord,
     Step,
     Warm,
-    may_be_remembered,
+    is_lasting,
 )
 from tine.objects.owners import owners_of
 from tine.objects.root import execution_root
@@ -38,6 +38,8 @@ from tine.store.store import Batch, Store, now
 
 FORGOTTEN = "forgotten/"  # the facts that give, for an owner, the time up to which their runs are erased
 KEPT = "kept-background/"  # the facts that name the runs which took over what others need of the erased ones
+UNOWNED = "unowned/"  # the facts that give, for an owner, the times of their erased runs that have no identity
+STRIPPED = "stripped/"  # the facts that name the runs of others which have lost a copy
 _MOST_REPLAYS = 50
 
 # It replays a run, and gives the steps that this drew from the background, or None if it does not replay here.
@@ -85,7 +87,7 @@ class Forgetting:
     def __init__(
         self, store: Store, owner: Id, until: int, name: str | None = None, draws: Draws | None = None
     ) -> None:
-        self._store, self._until, self.owners = store, until, {owner}
+        self._store, self._until, self._owner, self.owners = store, until, owner, {owner}
         self._summaries = {key[8:].hex(): summary for key, summary in store.timeline((until + 1).to_bytes(8))}
         self.remains: list[str] = []
         self._choose(name)
@@ -121,15 +123,19 @@ class Forgetting:
             batch.erase_experiments(owner, self._until)
         for start_up, steps in self._kept.items():
             batch.set_fact(KEPT + _keep(batch, start_up, steps), "")
-        for run, blobs in self._notes.items():
+        for id_, run in self.runs.items():
+            if not run.identity:
+                batch.set_fact(f"{UNOWNED}{self._owner}/{id_}", str(run.created))
+        for id_, blobs in self._notes.items():
+            batch.set_fact(STRIPPED + id_, "")
             body = {"blobs": sorted(blobs)} | ({"reason": reason} if reason else {})
-            batch.put("note", encode(Note(run, ERASURE, now(), body)))
-        for name, run in batch.refs().items():
-            if run in self.runs:
+            batch.put("note", encode(Note(id_, ERASURE, now(), body)))
+        for name, id_ in batch.refs().items():
+            if id_ in self.runs:
                 batch.drop_ref(name)
-        for run in self.runs:
-            batch.set_deleted(run, True)
-            batch.erase_experiments(run)
+        for id_ in self.runs:
+            batch.set_deleted(id_, True)
+            batch.erase_experiments(id_)
 
     def _choose(self, given: str | None) -> None:
         """Take the owner's runs, the rest of their conversations, and unrecorded requests that name them."""
@@ -145,7 +151,8 @@ class Forgetting:
             is_theirs = self.owners.intersection(owners_of(identity)) or (
                 identity.session in sessions and not identity.user
             )
-            is_unnamed = summary.background and not summary.identity and self._is_named_in(store.run(id_))
+            is_nobodys = summary.background in (SET_UP, BACKGROUND) and not summary.identity
+            is_unnamed = is_nobodys and self._is_named_in(store.run(id_))
             if is_theirs or (is_unnamed and summary.background == BACKGROUND):
                 self.runs[id_] = store.run(id_)
             elif is_unnamed:
@@ -186,8 +193,8 @@ class Forgetting:
         """
         store = self._store
         own = (run for id_, run in self.runs.items() if self._summaries[id_].start_up == start_up and not run.lineage)
-        lasting = (s for run in own for s in store.steps(run) if may_be_remembered(s.kind, s.name, s.effect))
-        open_steps = [step for step in lasting if step.error is None and not self._names.are_in_step(store, step)]
+        lasting = (s for run in own for s in store.steps(run) if is_lasting(s))
+        open_steps = [step for step in lasting if not self._names.are_in_step(store, step)]
         others = [id_ for id_, s in self._summaries.items() if s.start_up == start_up and not s.background]
         shared, caching, tried, unknown = list[Step](), set[object](), list[object](), 0
         for id_ in reversed(others):

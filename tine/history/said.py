@@ -1,10 +1,11 @@
 """What was said in a run, as plain text: without the syntax, the field names and the pieces that it travelled in."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote_plus
+from urllib.parse import parse_qsl, unquote_plus
 
 from tine.history.contents import contents
 from tine.objects.codec import unescape_surrogates
@@ -33,9 +34,12 @@ def said_in(source: ObjectSource, id_: Id) -> Iterator[str]:
     source, outcome, identity = source.readable(id_, run), run.outcome, run.identity or Identity()
     tags = (f"{name}={value}" for name, value in identity.tags.items())
     yield "\n".join([id_, identity.session or "", identity.user or "", *tags])
-    yield unescape_surrogates(" ".join([run.app or "", *run.manifest.command]))
+    is_request = run.manifest.begins.startswith("request")
+    yield unescape_surrogates(" ".join([run.app or "", *(() if is_request else run.manifest.command)]))
     yield from (source.text(blob) for blob in (outcome.stdout, outcome.exception))
-    yield from (_of_body(source.blob(blob)) for blob in (run.manifest.arguments, outcome.label, outcome.result))
+    yield _of_body(source.blob(outcome.label))
+    for blob in (run.manifest.arguments, outcome.result):
+        yield _of_exchange(source.text(blob)) if is_request else _of_body(source.blob(blob))
     for step in source.steps(run):
         found = contents(source, step)
         yield step.name
@@ -95,7 +99,19 @@ def _of_value(value: Any) -> str:
 
 
 def _of_body(body: bytes) -> str:
-    return "" if b"\0" in body[:8192] else "\n".join(texts_in(body))
+    if b"\0" in body[:8192]:
+        return ""
+    text = body.decode(errors="backslashreplace")
+    if re.fullmatch(r"[\w.%-]++=\S++", text):
+        return _of_value([value for _, value in parse_qsl(text)])
+    is_stream = text.startswith(("data:", "event:", "id:", ":"))
+    return _of_value((is_stream and re.findall(r"(?m)^data:(.*)", text)) or text)
+
+
+def _of_exchange(stored: str) -> str:
+    """Return what a service was asked or has answered, without the headers."""
+    fields = mapping(decode_json(stored))
+    return f"{unquote_plus(string(fields.get('url')))}\n{_of_body(string(fields.get('body')).encode(errors='replace'))}"
 
 
 def _of_message(message: Message) -> str:

@@ -324,6 +324,12 @@ def may_be_remembered(kind: str, name: str, effect: bool) -> bool:
     return bool(kind in _LASTING and _LASTING[kind].match(name)) if effect else kind not in ("model", "state")
 
 
+def is_lasting(step: Step) -> bool:
+    """As `may_be_remembered`. A failure is not, except of a migration that had been made before."""
+    is_settled = step.error is None or (step.kind == "file" and step.effect)
+    return is_settled and may_be_remembered(step.kind, step.name, step.effect)
+
+
 def usage_fields(usage: Usage) -> dict[str, Any]:
     """Return a usage as JSON has it: every count of tokens, and `billing` if it holds anything."""
     return dict.fromkeys(TOKEN_COUNTS) | dict(to_builtins(usage))

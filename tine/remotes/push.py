@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from tine.errors import RefusedError
-from tine.history.forget import FORGOTTEN, KEPT
+from tine.history.forget import FORGOTTEN, KEPT, STRIPPED, UNOWNED
 from tine.objects.ids import Id, short
 from tine.objects.model import ExperimentRecord
 from tine.objects.owners import owners_of, quoting
@@ -66,10 +66,17 @@ def _pass_on_erasures(store: Store, remote: Remote) -> None:
     told = f"told/{remote.key}/"
     known = store.facts(told)
     news = {owner: until for owner, until in store.facts(FORGOTTEN).items() if known.get(owner) != until}
-    if news and (kept := {run: store for run in store.facts(KEPT) if store.has_run(run)}):
-        sender = _Sender(store, remote, kept)
+    if not news:
+        return
+    stripped = remote.survey(ids, []).runs if (ids := sorted(store.facts(STRIPPED))) else {}
+    if changed := {run: store for run in (*store.facts(KEPT), *stripped) if store.has_run(run)}:
+        sender = _Sender(store, remote, changed)
         sender.send(remote.survey(sender.first_questions, []).runs, None)
-    for owner, until in news.items():
+    unowned = {owner: store.facts(f"{UNOWNED}{owner}/") for owner in news}
+    # A server learns a user's name from their runs, so their sessions must not go first.
+    for owner, until in sorted(news.items(), key=lambda item: not unowned[item[0]]):
+        for run, created in unowned[owner].items():
+            remote.list_under(run, int(created), [owner])
         remote.forget(owner, int(until))
         store.write(partial(Batch.set_fact, key=told + owner, value=until))
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-import threading
+from _thread import start_new_thread
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -89,7 +89,8 @@ class _Writer:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stuck = False
-        threading.Thread(target=self._serve, name="tine", daemon=True).start()
+        # It is bound as early as the queue, so that gevent has replaced both or neither.
+        start_new_thread(self._serve, ())
 
     def _serve(self) -> None:
         with lanes.entered(None, lanes.OWN_WORK):

@@ -19,7 +19,7 @@ from tine.objects.model import (
     RunRecord,
     Step,
     Warm,
-    may_be_remembered,
+    is_lasting,
 )
 from tine.objects.root import execution_root
 from tine.privacy.credentials import Credentials
@@ -87,7 +87,7 @@ class Seen:
             return False
         if self.begins == SET_UP:
             return step.error != CANCELLED and (step.kind != "file" or step.boundary is not None)
-        return step.error is None and may_be_remembered(step.kind, step.name, step.effect)
+        return is_lasting(step)
 
     # It stands in for the store's transaction.
 

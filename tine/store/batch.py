@@ -9,7 +9,7 @@ import msgspec
 from tine.errors import InputError, IntegrityError, RefusedError
 from tine.objects.codec import Value, decode, encode
 from tine.objects.ids import Id, ObjectType, digest, object_id, short
-from tine.objects.model import BACKGROUND, EXPERIMENT, SET_UP, Identity, Note, RunRecord, Step, may_be_remembered
+from tine.objects.model import BACKGROUND, EXPERIMENT, SET_UP, Identity, Note, RunRecord, Step, is_lasting
 from tine.objects.owners import quoting
 from tine.store.database import Transaction
 from tine.store.journal import now
@@ -227,8 +227,7 @@ class Batch(ObjectSource):
     def _index_background(self, id_: Id, run: RunRecord) -> None:
         if start_up := run.manifest.warm and run.manifest.warm.start_up:
             for n, step in enumerate(self.steps(run), 1):
-                is_lasting = step.error is None and may_be_remembered(step.kind, step.name, step.effect)
-                if is_lasting or run.manifest.begins == SET_UP:
+                if is_lasting(step) or run.manifest.begins == SET_UP:
                     row = seen_key(start_up, step.key) + step.started.to_bytes(8) + n.to_bytes(4)
                     self._txn.put("memo", row, bytes.fromhex(id_))
 
