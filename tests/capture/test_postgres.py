@@ -602,5 +602,5 @@ def test_a_changed_write_is_told_its_own_values_and_is_not_read_back(project, pa
     project.edit("1998", "19989")
     rerun = run.rerun()
     assert (rerun.outcome.stdout, paid()) == ("(1, 19989)\n[(1998,)]\n", [1998])
-    assert sum(step.made_up for step in rerun.steps) == 1
+    assert sum(step.made_up for step in rerun.steps) == 1 and "do not hold this run's new" in str(rerun.receipt.notes)
     project.exact(rerun)

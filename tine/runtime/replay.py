@@ -91,6 +91,7 @@ class Replayer:
         with self._executed(plan, name, output) as builder:
             stop = builder.stopped or unused_step(builder, self._steps, len(self._run.steps) if self._run.base else 0)
             self._note_idle_options(builder, plan, finished=stop is None)
+            self._note_unread_writes(builder)
             saved = builder.seal(self._store) if builder.went_live or not stop else None
             if saved:
                 remember_answers(self._store, saved, (entry.step for entry in builder.entries if not entry.kept))
@@ -250,6 +251,16 @@ class Replayer:
         for pattern in plan.allow_effects:
             if not any(first_match([pattern], *effect) for effect in effects):
                 builder.notes.append(f"--allow-effects {pattern!r} matched no effect after the fork point")
+
+    def _note_unread_writes(self, builder: RunBuilder) -> None:
+        """A database server has no scratch copy, so its reads lack what a dry run wrote."""
+        recorded, written = {step.key for step in self._steps}, set[str | None]()
+        for n, step in enumerate((entry.step for entry in builder.entries), 1):
+            if step.boundary in ("postgres", "redis") and step.origin == "simulated" and step.key not in recorded:
+                written.add(step.boundary)
+            elif step.boundary in written and not (step.effect or step.name.endswith((" begin", " rollback"))):
+                builder.notes.append(f"from step {n} on, reads of {step.boundary} do not hold this run's new writes")
+                written.remove(step.boundary)
 
     def _attempt(self, plan: Plan, builder: RunBuilder, stop: Stopped | None, saved: Id | None = None) -> Attempt:
         findings = []
