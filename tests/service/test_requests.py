@@ -284,3 +284,20 @@ def test_a_long_body_does_not_keep_the_search_for_tokens_busy(project, serve):
     write(project, FASTAPI, "@app.post('/chat')\nasync def chat(request: Request): return len(await request.body())")
     with serve("uvicorn") as client:
         assert client.post("/chat", content=b"csrf" * 500_000).json() == 2_000_000
+
+
+def test_the_code_of_an_oauth_sign_in_is_not_stored(project, serve, runs):
+    write(project, FASTAPI, """
+        @app.get("/callback")
+        def callback(code: str, state: str = ""):
+            return httpx.post(STAGE + "/token", data={"code": code}).status_code
+    """)  # fmt: skip
+    with serve("uvicorn") as client:
+        client.get("/callback", params={"code": f"4/{TOKEN}", "state": "f3Kd81LmQz"})
+        client.get("/callback", params={"code": "SUMMER-SALE-2027"})
+        assert TOKEN.encode() in project.stage.hits[0].body
+    found = runs(2)
+    assert TOKEN.encode() not in project.stored()
+    assert any("SUMMER-SALE-2027" in run.arguments["url"] for run in found)
+    for run in found:
+        passes(project, run)

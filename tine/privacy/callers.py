@@ -10,6 +10,7 @@ import zlib
 from base64 import b64decode, b64encode, urlsafe_b64encode
 from collections.abc import Iterable
 from contextlib import suppress
+from urllib.parse import unquote_plus
 
 from tine.objects.exchange import Headers, Request
 from tine.privacy.credentials import PLACEHOLDER, Credentials
@@ -26,6 +27,17 @@ def caller_headers(credentials: Credentials, headers: Headers) -> list[tuple[str
     """Return a request's headers as they are stored, and learn the credentials in them."""
     learn_csrf_tokens(credentials, "\n".join(f"{name}: {value}" for name, value in headers).encode(errors="replace"))
     return [(name, _header(credentials, name, value)) for name, value in headers]
+
+
+def caller_url(credentials: Credentials, url: str) -> str:
+    """Return a request's path and query as they are stored. A `code` beside a `state` is that of an OAuth sign-in."""
+
+    def code(found: re.Match[str]) -> str:
+        return _stand_in(credentials, unquote_plus(found[0]))
+
+    if re.search(r"[?&]state=[^&]{8}", url):
+        url = re.sub(r"(?<=[?&]code=)[^&]{12,}", code, url)
+    return credentials.request(Request("", f"http://-{url}"), b"", False)[0].target.removeprefix("http://-")
 
 
 def learn_csrf_tokens(credentials: Credentials, data: bytes) -> None:

@@ -101,7 +101,7 @@ class RequestRun(Invocation):
             secrets = (name for name, value in os.environ.items() if len(value) >= 8 and value in said)
             head.variable = next((name for name in secrets if credentials.is_secret(name, os.environ[name])), None)
             head.headers = callers.caller_headers(credentials, head.headers)
-            head.url = credentials.request(Request("", f"http://-{head.url}"), b"", False)[0].target[len("http://-") :]
+            head.url = callers.caller_url(credentials, head.url)
             head.server = {k: credentials.text(v) if isinstance(v, str) else v for k, v in head.server.items()}
             head.is_whole = header(head.headers, "content-length") in ("", "0") and not header(
                 head.headers, "transfer-encoding"
