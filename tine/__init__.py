@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tine.api.interop import Import
     from tine.api.production import ASGIMiddleware, WSGIMiddleware, entry, record
     from tine.api.setting_up import init
+    from tine.assistant.server import mcp
     from tine.capture.tools import identify, outcome, retrieval, state, tool
     from tine.engine.values import register
     from tine.experiments.acceptance import accept
@@ -84,6 +85,7 @@ __all__ = [
     "keep",
     "keygen",
     "matrix",
+    "mcp",
     "monitor",
     "open",
     "outcome",
@@ -122,6 +124,7 @@ _HOMES = {
     **dict.fromkeys(("asgi_app", "serve"), "tine.web.server"),
     "redact": "tine.privacy.redaction",
     "ui": "tine.web.viewer.ui",
+    "mcp": "tine.assistant.server",
     "init": "tine.api.setting_up",
     "textconv": "tine.report.textconv",
     "keep": "tine.report.keeping",

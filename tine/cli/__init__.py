@@ -42,7 +42,7 @@ _SECTIONS = {
         *(remote.push, remote.pull, remote.remote, remote.serve, remote.token),
         *(gc.trust, gc.hold, gc.rm, gc.gc, gc.erase),
     ],
-    "Other tools": [interop.import_, interop.export],
+    "Other tools": [interop.import_, interop.export, interop.mcp],
 }
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 

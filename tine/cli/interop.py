@@ -1,9 +1,10 @@
-"""`import` and `export`, which read and write other tools' files."""
+"""`import` and `export`, which read and write other tools' files, and `mcp`, which serves a coding assistant."""
 
 import sys
 
 import click
 
+import tine
 from tine.cli import options, report
 from tine.cli.context import CliContext, command
 from tine.errors import InputError
@@ -60,3 +61,19 @@ def export(cli: CliContext, runs: tuple[str, ...], format_: str | None, output: 
         raise InputError("--json and -o - both need standard output", "leave out one of them")
     found = cli.repo.export(runs or ["HEAD"], sys.stdout.buffer if output == "-" else output, format=format_)
     cli.say_runs("Exported", found, aside=output == "-")
+
+
+@command()
+@click.option("--allow-live", is_flag=True, help="Also offer rerun, which pays for model calls.")
+@click.option("--max-cost", type=float, metavar="USD", help="For all reruns together, until the server ends.")
+def mcp(cli: CliContext, allow_live: bool, max_cost: float | None) -> None:
+    """Let a coding assistant read, replay, fork and gate runs, over MCP.
+
+    The assistant starts this, and talks to it on standard input and output.
+
+    \b
+    Examples:
+      tine mcp
+      tine mcp --allow-live --max-cost 2
+    """
+    tine.mcp(cli.repo, allow_live=allow_live, max_cost=max_cost)

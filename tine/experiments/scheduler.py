@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypedDict, TypeVar
 
 from msgspec import structs
@@ -41,7 +42,7 @@ from tine.objects.model import Billing, ModelCall
 from tine.privacy.credentials import PLACEHOLDER
 from tine.providers.prices import price
 from tine.providers.translation import split_target
-from tine.runtime import environment
+from tine.runtime import cancellation, environment
 from tine.store.store import now
 
 T = TypeVar("T")
@@ -213,7 +214,8 @@ class Scheduler:
         self._advance(total=len(items))
         if len(items) == 1:
             return [counted(items[0])]
-        pool = ThreadPoolExecutor(self._workers)
+        awaited = cancellation.CURRENT  # Whoever awaits the experiment can end the programs of all workers.
+        pool = ThreadPoolExecutor(self._workers, initializer=partial(awaited.set, awaited.get()))
         try:
             return list(pool.map(counted, items))
         finally:
