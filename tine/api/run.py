@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypedDict, Unpack
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from tine.api import results
 from tine.api.experiments import Experiment
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tine.actions.approvals import Answer, Approval
     from tine.api.audit.account import Audit
     from tine.api.audit.actions import ActionsReplay, Escalation
+    from tine.engine.plan import Debugging
     from tine.engine.session import Session
     from tine.objects.model import Step as StepRecord
     from tine.runtime.program import Program
@@ -65,6 +66,7 @@ class RunOptions:
     moves_head: bool = True
     program: "Callable[[], Program] | None" = None  # It runs in place of the recorded command.
     binding: str = ""  # It tells that program apart from others.
+    debugging: "Debugging | None" = None  # A replay stops where this says.
 
 
 class ReplayOptions(TypedDict, total=False):
@@ -346,6 +348,7 @@ class Run:
         from tine.engine.plan import Plan
 
         plan = Plan("replay", str(self.store_path), volatile=patterns(volatile), timeout=timeout)
+        plan = structs.replace(plan, debugging=self._options.debugging)
         return self._replayed(self._replayer(command, trust).replay(plan, output or _DISCARD))
 
     async def areplay(self, command: Command | None = None, **options: Unpack[ReplayOptions]) -> Replay:
@@ -376,6 +379,9 @@ class Run:
                 replayer = Replayer(self._store, self._objects, self.id, program, move_head=False)
                 replay = self._replayed(replayer.replay(plan, _DISCARD))
         return Check(replay, proposed_settings(self._record, replay.divergence))
+
+    def _under(self, debugging: "Debugging") -> "Run":
+        return Run(self._store, self._objects, self.id, replace(self._options, debugging=debugging))
 
     def _replayed(self, attempt: "Attempt") -> Replay:
         steps = []

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from msgspec import structs, to_builtins
 
@@ -75,6 +75,16 @@ class Halted(BaseException):
     """Unwinds the thread that met a divergence, where the run lives in a process that must go on."""
 
 
+class Debugger(Protocol):
+    """It may hold the program at each of these moments. The engine's lock is held, so other lanes wait too."""
+
+    def before_step(self, n: int, name: str, lane: Lane) -> None: ...
+
+    def raised(self, error: BaseException, summary: str) -> None: ...
+
+    def stopped(self, stopped: Stopped) -> None: ...
+
+
 class Engine:
     """Whoever starts a program makes its engine. Interceptors see it only through a `Session`.
 
@@ -106,6 +116,7 @@ class Engine:
         self.on_going_live: list[tuple[Callable[[], None], Callable[[], None]]] = []  # Each is a check and a change.
         self.before_next_step: list[Callable[[], None]] = []
         self.around_steps: list[Callable[[], None]] = []
+        self.debugger: Debugger | None = None
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}
         self._prefixes = PrefixCache()
@@ -214,6 +225,8 @@ class Engine:
     def gap(
         self, boundary: str, detail: str, remedy: str, *, needs_world: bool = False, hides_changes: bool = True
     ) -> None:
+        if lanes.is_onlooker():
+            return
         hides_changes = hides_changes and not needs_world and self.rules != FIRST_RULES
         with self.locked():
             function = frames.called_function() if needs_world and remedy == WRAP_IT else None
@@ -226,11 +239,13 @@ class Engine:
             text = escape_surrogates(self.credentials.text(what))
             if self.rules == FIRST_RULES:
                 self.recorder.note(f"not compared: {text}")
-            elif self.is_strict:
+            elif self.is_strict and not lanes.is_onlooker():
                 self.recorder.append_once(text, Uncompared(text))
 
     def guard(self, detail: str, remedy: str) -> None:
         """Stop the program before it does something that tine cannot serve, unless it acts on the world anyway."""
+        if lanes.is_onlooker():
+            lanes.block(detail)
         with self.locked():
             if not self._try_going_live():
                 if self.closed:
@@ -251,6 +266,8 @@ class Engine:
             whole = "".join(traceback.format_exception(error))
             site, libraries = clean(own[-1]) if own else None, [*reversed(frames.libraries_in(stack[::-1]).values())]
             self.recorder.append(Raised(clean(summary), clean(whole), site, libraries, self._missing_files()))
+            if self.debugger:
+                self.debugger.raised(error, clean(summary))
 
     def notes(self, kind: str) -> list[Note]:
         """Return what has been said of the run that is played back, oldest first."""
@@ -263,9 +280,13 @@ class Engine:
         self.stop(Stopped("refused", reason, site=frames.site(self.folder), hint=hint))
 
     def stop(self, stopped: Stopped) -> NoReturn:
+        if lanes.is_onlooker():
+            lanes.block(f"this call ({stopped.reason})")
         with self.locked():
             libraries = [*reversed(frames.libraries_at_work().values())]
             self.recorder.append(structs.replace(stopped, libraries=libraries, missing=self._missing_files()))
+            if self.debugger:
+                self.debugger.stopped(stopped)
             self.siblings.tell("stopped", True)
             self.on_close.clear()
             self.stopped = True
@@ -331,6 +352,8 @@ class Engine:
         )
 
     def _answer(self, make_call: Callable[[], Call], lane: Lane, site: str | None) -> Wait[Live | Served]:
+        if lanes.is_onlooker():
+            lanes.block(make_call().name)
         if self.closed and self.plan.run:
             raise SystemExit  # A finalizer or a daemon thread must not go live after the end.
         if self.is_cancelled:
@@ -362,6 +385,9 @@ class Engine:
                 self.recorder.append(match)
             if self.matcher.forks_at_first_difference and not isinstance(decision, Keep):
                 self._sequencer.relax()
+            if self.debugger and not isinstance(decision, Stop):
+                n = decision.step if isinstance(decision, Keep) else query.position
+                self.debugger.before_step(n, call.name, lane)
             match decision:
                 case Keep(n):
                     return self._keep(n, call, lane)

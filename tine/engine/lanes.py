@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from typing import Any, NoReturn, Protocol
+from weakref import WeakKeyDictionary, ref
 
 from tine.engine import frames
 from tine.objects.codec import escape_surrogates
@@ -59,6 +59,8 @@ class Lane:
         self.ended = self.is_own = False
         self._started_at: str | None = parent.site() if parent else None
         self._spawned: Counter[str] = Counter()
+        task = running_task() if parent else None
+        self.starter = threading.get_ident(), task and ref(task)  # A debugger looks there for the callers.
 
     @property
     def is_answered(self) -> bool:
@@ -100,6 +102,35 @@ class Lane:
         while lane:
             lane.tips = lane.tips - parents | {step}
             lane = lane.parent
+
+
+class Blocked(BaseException):
+    """What was typed at a debugger's prompt would have acted. An SDK would retry an `Exception`, and then hide it."""
+
+
+class Onlooker(Lane):
+    """The lane of what is typed at a debugger's prompt. It takes nothing from the record, and may not act."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner, "prompt", is_recorded=False)
+        self.adopt_running_task()
+
+    @property
+    def is_answered(self) -> bool:
+        return False
+
+    def spawn(self, function: Any) -> Lane:
+        if not hasattr(function, "cr_code"):  # It could outlast the prompt.
+            block("a new thread")
+        return Onlooker(self.owner)
+
+
+def is_onlooker() -> bool:
+    return type(_lane.get()) is Onlooker
+
+
+def block(what: str) -> NoReturn:
+    raise Blocked(f"tine blocked {what}: the debugger only looks")
 
 
 @dataclass(slots=True, eq=False)

@@ -27,6 +27,18 @@ class Handover(Value, frozen=True):
     secrets: int  # The descriptor of a file without a name, which holds those that it has learned.
 
 
+class Debugging(Value, frozen=True):
+    """Where a replay stops, and who looks at it there."""
+
+    viewer: Literal["prompt", "editor", "variables"]
+    at: int | None = None  # It stops before this step.
+    at_failure: bool = False  # It stops at an uncaught exception and at a divergence.
+    channel: int = 0  # The descriptor of a socket to the launcher.
+    port: int = 0  # An editor connects to this.
+    debugpy: str = ""  # The folder that holds the launcher's debugpy.
+    breakpoints: Sequence[tuple[str, int, str | None]] = ()  # Each has a file, a line and a condition.
+
+
 class Plan(Value, frozen=True):
     mode: Literal["record", "replay", "rerun", "resume"]
     store: str
@@ -50,6 +62,7 @@ class Plan(Value, frozen=True):
     is_successor: bool = False  # The program has taken another's place through `exec`.
     handover: Handover | None = None
     worker: Worker | None = None
+    debugging: Debugging | None = None
 
     @property
     def overlay(self) -> str:

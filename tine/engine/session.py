@@ -15,7 +15,7 @@ from tine.engine.exchange import Live, Served
 from tine.engine.files import file_system
 from tine.engine.files.base import FileSystem
 from tine.engine.lanes import Lane
-from tine.engine.reads import IN_FUNCTION, Order
+from tine.engine.reads import IN_FUNCTION, Order, RecordedReads
 from tine.engine.recorder import Field
 from tine.engine.sleeps import Sleeps
 from tine.engine.values import Encoder
@@ -93,6 +93,8 @@ class Session:
     def read(self, kind: str, real: Callable[[], int], reader: str = frames.OWN) -> int:
         """Return the next recorded value of this kind, such as a time. If there is none, record the real one."""
         engine = self._engine
+        if engine.debugger and lanes.is_onlooker():
+            return real()
         if engine.background and not self.lane.is_recorded:
             return engine.start_up_reads.read((START_UP_LANE, reader, kind), real)
         if engine.is_warm and not (reader or engine.is_background or kind.startswith("file ")):
@@ -104,7 +106,8 @@ class Session:
 
     def order(self, kind: str) -> Order:
         """Return the recorded results of one kind of race in this lane."""
-        return Order(self._engine.reads, (self.lane.name, frames.OWN, f"order {kind}"))
+        reads = RecordedReads({}, lambda name: None, lambda: None) if lanes.is_onlooker() else self._engine.reads
+        return Order(reads, (self.lane.name, frames.OWN, f"order {kind}"))
 
     def input(self, field: Field, real: T) -> T:
         """Return a field of the recorded manifest, or `real` if there is no recording yet."""
@@ -173,6 +176,8 @@ class Session:
 
     def observe(self, what: Literal["stdin", "stdout", "label"], data: bytes) -> None:
         """Record what the program read or printed, or the outcome that it declared."""
+        if lanes.is_onlooker():
+            return
         with self.locked():
             if what == "label":
                 self._engine.recorder.append(Ended(what, self.credentials.scrub(data)))

@@ -54,9 +54,15 @@ def attach(scratch: str, boot_folder: str) -> None:
     if plan.worker:
         _cover_worker(plan, journal)
         return follow_workers(_cover_worker, hash_seed)
+    if plan.debugging:
+        from tine.runtime.debugger import clock, stops
+
+        clock.install()  # It goes beneath the clock's boundary.
     engine = _start_engine(plan, journal, halt)
     engine.recorder.describe("hash_seed", hash_seed)
     engine.recorder.append(Attached(_confine(engine) if plan.mode in ("replay", "rerun") else ""))
+    if plan.debugging:  # A debugger's threads must inherit the sandbox.
+        stops.attach(engine, plan.debugging, halt)
     native_writes = Session(engine.main).part(NativeWrites)
     if plan.mode == "record":
         native_writes.watch()

@@ -38,6 +38,7 @@ class Launch(Value, frozen=True):
     stdin: Stream = None
     stdout: Stream = None
     stderr: Stream = None
+    descriptors: Sequence[int] = ()  # The command inherits these too.
 
 
 def check_program(name: str) -> None:
@@ -53,8 +54,10 @@ def _cannot_run(name: str, why: object) -> InputError:
 def _run(plan: Plan, launch: Launch) -> tuple[int | None, bool]:
     """Return the exit code, which is negative for a signal and None for a time-out, and whether we got a signal."""
     scratch, environ = Path(plan.scratch), plant(plan, launch.command, launch.environ, launch.hash_seed)
-    child = start(replace(launch, environ=environ), _outer_sandbox(plan), close_fds=bool(plan.run))
+    launch = replace(launch, environ=environ, descriptors=[plan.debugging.channel] if plan.debugging else [])
+    child = start(launch, _outer_sandbox(plan), close_fds=bool(plan.run))
     code, signalled = supervise(child, plan.timeout)
+    signalled = signalled and not plan.debugging  # Ctrl-C at a debugger's prompt does not reach the program.
     if (scratch / "failed").exists():
         _, python, why = (scratch / "failed").read_text().split("\n", 2)
         raise InputError(f"tine cannot start in {python}: {why}", "install tine for that Python, 3.11 or later")
@@ -72,6 +75,7 @@ def _outer_sandbox(plan: Plan) -> Callable[[], object] | None:
 
 def start(launch: Launch, confine: Callable[[], object] | None, close_fds: bool = True) -> subprocess.Popen[bytes]:
     streams: dict[str, Any] = {"stdin": launch.stdin, "stdout": launch.stdout, "stderr": launch.stderr}
+    streams["pass_fds"] = launch.descriptors
     awaited = cancellation.CURRENT.get()
     streams |= {"process_group": 0} if awaited else {}  # The command may be a shell, with the program as its child.
     try:

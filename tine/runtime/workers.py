@@ -126,7 +126,7 @@ def _start(original: Function) -> Function:
         if not (engine and place):
             return original(process)
         engine.gap("process", "what worker processes print, or leave unfinished", "return it from the job")
-        plan = replace(engine.plan, worker=place, is_successor=False, handover=None)
+        plan = replace(engine.plan, worker=place, is_successor=False, handover=None, debugging=None)
         with engine.locked():
             engine.recorder.describe("unsettled", True, "it had worker processes")
             engine.recorder.flush()

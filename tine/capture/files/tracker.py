@@ -103,6 +103,8 @@ class FileTracker(Part):
         self._unseen = unseen
 
     def before_reading(self, path: str) -> None:
+        if lanes.is_onlooker():
+            return
         self.catch_up()
         if path in self._only_appended:
             self._only_appended.remove(path)
@@ -176,6 +178,8 @@ class FileTracker(Part):
         self, path: str, *, shows_content: bool = False, appends: bool = False, removes: bool = False
     ) -> None:
         """Call this before each attempt, since a replay must find what the recording found even where that failed."""
+        if lanes.is_onlooker():
+            lanes.block(f"a change to {path}")
         self.catch_up()
         self.changed_by_python.update((path, os.path.realpath(path)))
         if not self._files.is_scratch(path):

@@ -1,0 +1,55 @@
+"""When a replay stops. A subclass says what happens then."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from tine.engine import lanes
+from tine.engine.engine import Engine
+from tine.engine.events import Stopped
+from tine.engine.lanes import Lane
+from tine.engine.plan import Debugging
+from tine.runtime.debugger import stack
+from tine.runtime.debugger.channel import Channel, Reached
+from tine.runtime.debugger.stack import Stack
+
+
+class Debugger(ABC):
+    """The engine tells it of each step and of a failure."""
+
+    def __init__(self, engine: Engine, wish: Debugging, halt: Callable[[], NoReturn]) -> None:
+        self.engine, self.wish, self.halt = engine, wish, halt
+        self.channel = Channel(wish.channel)
+        self.at, self.at_failure = wish.at, wish.at_failure
+        self.begun: list[int] = []  # The program has asked for these steps, in this order.
+        self._shown: int | None = None
+
+    def before_step(self, n: int, name: str, lane: Lane) -> None:
+        if n == self.at:
+            self.at = None
+            self.channel.send(Reached())
+            self.at_step(n, name, stack.of_lane(lane, sys._getframe()))
+        self.begun.append(n)
+
+    def raised(self, error: BaseException, summary: str) -> None:
+        if self.at_failure and error.__traceback__ and id(error) != self._shown:
+            self._shown = id(error)
+            self.at_failed(f"uncaught {summary}", stack.of_error(error), error)
+
+    def stopped(self, stopped: Stopped) -> None:
+        if self.at_failure and stopped.verdict != "refused":
+            with lanes.suppress_capture(None):
+                lane = lanes.current()
+            where = f" at step {stopped.step}" if stopped.step else ""
+            self.at_failed(f"{stopped.verdict}{where}: {stopped.reason}", stack.of_lane(lane, sys._getframe()), None)
+
+    @abstractmethod
+    def at_step(self, n: int, name: str, frames: Stack) -> None: ...
+
+    @abstractmethod
+    def at_failed(self, why: str, frames: Stack, error: BaseException | None) -> None: ...
+
+    def at_breakpoint(self, frame: FrameType) -> None:  # noqa: B027
+        """The program has called `breakpoint()`."""

@@ -1,0 +1,61 @@
+"""The frames that a person would call the program's stack, across the tasks and threads that libraries start."""
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from traceback import walk_stack, walk_tb
+from types import FrameType, GeneratorType
+from typing import Any
+
+from tine.engine import frames, lanes
+from tine.engine.lanes import Lane
+
+Stack = list[tuple[FrameType, int]]  # Each frame has its line, and the outermost comes first.
+
+_PLUMBING = ("tine.capture", "tine.engine", "tine.runtime")
+
+
+def of_lane(lane: Lane | None, innermost: FrameType) -> Stack:
+    """Return the running frames. The tasks and threads that started this one stand in as its callers."""
+    stack = [*walk_stack(innermost)][::-1]
+    task, thread = lanes.running_task(), threading.get_ident()
+    first = getattr(task and task.get_coro(), "cr_frame", None)
+    cut = next((n for n, (frame, _) in enumerate(stack) if frame is first), 0)
+    around_loop, stack = stack[:cut], stack[cut:]
+    while lane and lane.parent:
+        (started_in, reference), lane = lane.starter, lane.parent
+        if started_in != thread and (top := sys._current_frames().get(thread := started_in)):
+            around_loop = [*walk_stack(top)][::-1]
+        if starter := reference and reference():
+            stack = [*_awaiting(starter.get_coro()), *stack]
+    return _shown([*dict.fromkeys([*around_loop, *stack])])
+
+
+def of_error(error: BaseException) -> Stack:
+    return _shown([*walk_tb(error.__traceback__)])
+
+
+def is_own(frame: FrameType) -> bool:
+    return frames.package_of(frame) == frames.OWN
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    name = str(frame.f_globals.get("__name__"))
+    return name.startswith(_PLUMBING) or (name == "__main__" and not is_own(frame))
+
+
+def _shown(stack: Stack) -> Stack:
+    """End at the program's innermost frame. A native agent may have none, and then its loop is shown."""
+    own = [n for n, (frame, _) in enumerate(stack) if is_own(frame)]
+    return [each for each in stack[: own[-1] + 1 if own else None] if not is_plumbing(each[0])] or stack
+
+
+def _awaiting(awaited: Any) -> Iterator[tuple[FrameType, int]]:
+    while awaited is not None:
+        if type(awaited).__name__ in ("async_generator_asend", "coroutine_wrapper"):  # No attribute leads on.
+            awaited = gc.get_referents(awaited)[0]
+        kind = "gi" if isinstance(awaited, GeneratorType) else "ag" if hasattr(awaited, "ag_frame") else "cr"
+        if frame := getattr(awaited, f"{kind}_frame", None):
+            yield frame, frame.f_lineno
+        awaited = getattr(awaited, "gi_yieldfrom" if kind == "gi" else f"{kind}_await", None)
