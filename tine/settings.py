@@ -17,6 +17,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     sign: str | None = None
     max_cost: float | None = None
     strict: bool = False
+    keep_code: bool = False
     may_vary: list[str] = []
     read_only: list[str] = []
     secrets: list[str] = []

@@ -22,6 +22,7 @@ class _Options(TypedDict, total=False):
     read_only: Sequence[str]
     secrets: Sequence[str]
     redact: Sequence[str]
+    keep_code: bool  # Each run stores the modules and the files that it used.
     sign: str | os.PathLike[str] | None  # A private key. TINE_SIGN gives one too.
     push: str | os.PathLike[str] | None  # A remote, which gets each run in the background.
 

@@ -138,15 +138,21 @@ class Repo:
         session: str | None = None,
         user: str | None = None,
         tags: Mapping[str, str] | None = None,
+        keep_code: bool | None = None,
     ) -> Run:
-        """Run a program for real and record it. It prints to this process's streams, or to `output`, a real file."""
+        """Run a program for real and record it. It prints to this process's streams, or to `output`, a real file.
+
+        With `keep_code`, or that setting, the run stores the program's own modules and the files that it read.
+        """
         from tine.engine.plan import Plan
         from tine.runtime.record import record
 
         plan = Plan(
             "record", str(self.path), read_only=patterns(read_only), secrets=patterns(secrets), redact=patterns(redact)
         )
-        plan = replace(plan, declared=None if proxy else settings.load().declared)
+        if not proxy:  # A harness keeps its whole folder in any case.
+            found = settings.load()
+            plan = replace(plan, declared=found.declared, keep_code=found.keep_code if keep_code is None else keep_code)
         harness = Harness(volatile=patterns(volatile), prompt=prompt) if proxy else None
         identity = Identity(session, user, dict(tags or {})) if session or user or tags else None
         run = record(self._recovered(), plan, words(command), name, app, output, harness, identity)

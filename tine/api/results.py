@@ -75,6 +75,7 @@ class Replay:
     run: str = ""  # The id of the run that was replayed.
     code: Mapping[str, str] = field(default_factory=dict)  # The hash of each module that ran, by its path.
     findings: Sequence[str] = ()  # The notes, without those that any replay of the run would have.
+    commit: str | None = None  # The commit from which `code=` took files, if it did.
 
     @property
     def effects(self) -> list[Step]:

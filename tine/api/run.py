@@ -76,6 +76,7 @@ class ReplayOptions(TypedDict, total=False):
     timeout: float | None
     trust: bool
     output: IO[Any] | None
+    code: str | None
 
 
 class RerunOptions(ReplayOptions, total=False):
@@ -343,13 +344,17 @@ class Run:
         timeout: float | None = None,
         trust: bool = False,
         output: IO[Any] | None = None,
+        code: str | None = None,
     ) -> Replay:
-        """Run the program against the record, offline. What it prints goes to `output`, a real file, or nowhere."""
+        """Run the program against the record, offline. What it prints goes to `output`, a real file, or nowhere.
+
+        `code` is "recorded" or a git revision. That code then runs in a scratch folder, in place of the working tree's.
+        """
         from tine.engine.plan import Plan
 
         plan = Plan("replay", str(self.store_path), volatile=patterns(volatile), timeout=timeout)
         plan = structs.replace(plan, debugging=self._options.debugging)
-        return self._replayed(self._replayer(command, trust).replay(plan, output or _DISCARD))
+        return self._replayed(self._replayer(command, trust, code=code).replay(plan, output or _DISCARD))
 
     async def areplay(self, command: Command | None = None, **options: Unpack[ReplayOptions]) -> Replay:
         """Replay without blocking the event loop. Cancelling the task ends the program."""
@@ -399,6 +404,7 @@ class Run:
             run=self.id,
             code=attempt.code,
             findings=attempt.findings,
+            commit=attempt.commit or None,
         )
 
     def rerun(
@@ -415,11 +421,13 @@ class Run:
         name: str | None = None,
         trust: bool = False,
         output: IO[Any] | None = None,
+        code: str | None = None,
     ) -> "Run":
         """Return a new run that is served up to the fork point or the first difference, and is live after it.
 
         Only the effects that match `allow_effects` are performed. The model `simulate_tools` answers those that have
-        no stub and no recorded answer of their own. A rerun that stops early raises `RerunError`.
+        no stub and no recorded answer of their own. A rerun that stops early raises `RerunError`. `code` is as in
+        `replay`.
         """
         from tine.engine.plan import Plan
 
@@ -435,7 +443,7 @@ class Run:
             volatile=patterns(volatile),
             timeout=timeout,
         )
-        attempt = self._replayer(command, trust).rerun(plan, name, output or _DISCARD)
+        attempt = self._replayer(command, trust, code=code).rerun(plan, name, output or _DISCARD)
         run = self._saved_by(attempt)
         if attempt.refusal:
             raise RerunError(attempt.refusal.message, attempt.refusal.hint, run=run)
@@ -483,18 +491,28 @@ class Run:
         run._attempt = attempt
         return run
 
-    def _replayer(self, command: Command | None, trust: bool, as_in_ci: bool = False) -> "Replayer":
+    def _replayer(
+        self, command: Command | None, trust: bool, as_in_ci: bool = False, code: str | None = None
+    ) -> "Replayer":
         from tine.runtime.program import PythonProgram
         from tine.runtime.replay import Replayer
 
         self._check_hooks(trust)
         given = None if command is None else words(command)
+        if code is not None and (self.manifest.imported or self.manifest.harness):
+            kind = "an import" if self.manifest.imported else "of a harness"
+            raise InputError(f"run {short(self.id)} is {kind}, and --code is for Python programs", "leave out --code")
         if self.manifest.imported:
             from tine.runtime.imported import ImportReplayer
 
             return ImportReplayer(self._store, self._objects, self.id, given, self._options.moves_head)
         program: Program
-        if self._options.program and given is None:
+        if code is not None:
+            from tine.runtime.code.program import EarlierProgram
+
+            base, project = self._objects.run(self._record.base or self.id), self.store_path.parent
+            program = EarlierProgram(self._objects, base, project, given, trust or self.trusted, code)
+        elif self._options.program and given is None:
             program = self._options.program()
         elif self.manifest.harness:
             from tine.runtime.harness.program import HarnessProgram
@@ -534,13 +552,19 @@ class Run:
 
     def attest(self, replay: Replay, key: "PrivateKey | File", path: File) -> "Signature":
         """Write a signed statement that an exact replay reproduced the root. A run in a store keeps it as a note."""
+        from tine.runtime.code.checkout import is_installed_script
+        from tine.runtime.code.versions import commit_of
+        from tine.runtime.environment import working_folder
         from tine.signing import documents, keys, signatures
 
         if replay.verdict != "exact" or replay.root is None or replay.run != self.id:
             raise RefusedError(f"this is no exact replay of run {short(self.id)}", "only that can be attested")
         private = keys.private_key(key)
+        folder = working_folder(self.manifest, self.store_path.parent)
+        ran = {name: hash_ for name, hash_ in replay.code.items() if not is_installed_script(name)}
+        origin = commit_of(ran, folder, replay.commit or "HEAD")
         statement = signatures.replay_statement(
-            self._objects, self.id, replay.root, len(replay.steps), replay.code, replay.enforcement or ""
+            self._objects, self.id, replay.root, len(replay.steps), replay.code, replay.enforcement or "", origin
         )
         note = signatures.signed_note(self._objects, self.id, statement, private)
         documents.write_document(signatures.envelope_of(note), Path(path))

@@ -5,18 +5,22 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tine import git
 from tine.capture import hooks
 from tine.engine import frames
 from tine.engine.session import Part, Session
+from tine.objects.codec import escape_surrogates
 from tine.objects.ids import Id, blob_id
 
 # numpy reads the clock in C, for a constant that it is given. No patch can reach that, so the source has to tell.
 _NUMPY_NOW = re.compile(rb"""^(?=[^#\n]*(datetime64|\bM8\b))[^#\n]*["'](now|today)["']""", re.MULTILINE)
 
 _native_clocks: dict[str, int] = {}  # The first such line of each file.
+_texts: dict[str, bytes] = {}  # Each module as it was loaded.
 _words: set[str] = set()  # These are the words of all the program's source.
 
 
@@ -24,6 +28,8 @@ class Sources(Part):
     def close(self) -> None:
         with self.session.locked():
             self.session.describe("packages", _loaded(len(sys.modules))[1])
+            if layout := _layout(len(sys.modules), self.session.folder):
+                self.session.describe("layout", layout)
 
 
 def watch_code() -> None:
@@ -34,6 +40,15 @@ def describe_loaded(session: Session) -> None:
     """Note the code that was loaded before the run began."""
     for path in _loaded(len(sys.modules))[0]:
         _note_code(session, path)
+
+
+def hash_loaded() -> None:
+    for path in _loaded(len(sys.modules))[0]:
+        _hash(os.path.abspath(path))
+
+
+def source_of(path: str) -> bytes | None:
+    return _texts.get(path)
 
 
 def mentions(word: str) -> bool:
@@ -59,7 +74,7 @@ def _note_code(session: Session, path: str) -> None:
 def _hash(path: str) -> Id | None:
     """Hash a file only once, so that the hash is of the code that runs, whatever is deployed over it."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
-        source = file.read()
+        source = _texts[path] = file.read()
         _words.update(word.decode() for word in re.findall(rb"[A-Za-z]\w{2,}", source))
         if (b"datetime64" in source or b"M8" in source) and (found := _NUMPY_NOW.search(source)):
             _native_clocks[path] = source.count(b"\n", 0, found.start()) + 1
@@ -83,3 +98,25 @@ def _loaded(module_count: int) -> tuple[list[str], dict[str, str]]:
     return [
         path for path in paths if isinstance(path, str) and path.endswith(".py") and frames.is_own_file(path)
     ], packages
+
+
+@lru_cache(maxsize=1)
+def _layout(module_count: int, folder: str) -> dict[str, Any]:
+    """Return the manifest's `layout`. Most programs lie in their working folder, and need none."""
+    imports = set()
+    for name, module in dict(sys.modules).items():
+        path = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(path, str) and frames.is_own_file(path):
+            stem = os.path.abspath(path).removesuffix(".py").removesuffix("/__init__")
+            if stem.endswith(tail := os.sep + name.replace(".", os.sep)):
+                imports.add(stem.removesuffix(tail))
+    names = sorted("." if path == folder else frames.relative(path, folder) for path in imports)
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    is_plain = imports <= {folder} and os.path.dirname(os.path.abspath(script)) == folder
+    layout: dict[str, Any] = {"imports": names} if names and not is_plain else {}
+    top = git.top(Path(folder))
+    is_named_in_full = any(word.startswith(folder + os.sep) for word in sys.orig_argv[1:])
+    has_outer_parts = any(not os.path.abspath(path).startswith(folder + os.sep) for path in _loaded(module_count)[0])
+    if is_named_in_full or has_outer_parts or (top and str(top) != folder):
+        layout |= {"folder": escape_surrogates(folder), "home": escape_surrogates(os.path.expanduser("~"))}
+    return layout

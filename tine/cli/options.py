@@ -25,6 +25,9 @@ keys = click.option(
 name = click.option("--name", metavar="REF", help="Name the new run.")
 output = click.option("-o", "--output", metavar="FILE", help="Also write the new run to a .tine file.")
 trust = click.option("--trust", is_flag=True, help="Run the command of a run that was not recorded here.")
+code = click.option(
+    "--code", metavar="recorded|REVISION", help="Run the recorded code, or that of a git commit, in a scratch folder."
+)
 volatile = click.option(
     "--volatile", multiple=True, metavar="REGEX", help="Text in requests that may differ, such as a date."
 )
@@ -141,11 +144,15 @@ def launch(function: Decorated) -> Decorated:
 
 
 def launch_arguments(cli: CliContext, run: "tine.Run", flags: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that `Run.replay` and `Run.rerun` share. This may ask for consent."""
+    """Return the arguments that `Run.replay` and `Run.rerun` share. This may ask for consent.
+
+    A command that has the flag `code` gets that argument too.
+    """
     command = harness_command(cli, flags["harness"], flags["prompt"], flags["command"], run)
     rules = [*cli.settings.volatile, *flags["volatile"]] if run.manifest.harness else flags["volatile"]
-    trusted = flags["trust"] or consents(run, command)
-    return {"command": command, "volatile": rules, "trust": trusted, "output": cli.agent_output}
+    trusted = flags["trust"] or consents(run, command, with_its_code=flags.get("code") == "recorded")
+    chosen = {"code": flags["code"]} if "code" in flags else {}
+    return {"command": command, "volatile": rules, "trust": trusted, "output": cli.agent_output, **chosen}
 
 
 def stubs(cli: CliContext, given: tuple[str, ...]) -> dict[str, Any]:
@@ -171,13 +178,15 @@ def check_output(output: str | None) -> None:
         check_destination(Path(output))
 
 
-def consents(run: "tine.Run", command: list[str] | None) -> bool:
+def consents(run: "tine.Run", command: list[str] | None, with_its_code: bool = False) -> bool:
     import shlex
 
-    if command is not None or run.trusted or not (run.manifest.launch and sys.stdin.isatty() and sys.stderr.isatty()):
+    is_needed = not run.trusted and (command is None or with_its_code)
+    if not (is_needed and run.manifest.launch and sys.stdin.isatty() and sys.stderr.isatty()):
         return False
-    shown = report.text.one_line(shlex.join(run.manifest.launch))
-    return click.confirm(f"This run was not recorded here. It would run:\n  {shown}\nGo on?", err=True)
+    shown = report.text.one_line(shlex.join(command or run.manifest.launch))
+    what = ", on the code that it holds or names" if with_its_code else ""
+    return click.confirm(f"This run was not recorded here. It would run{what}:\n  {shown}\nGo on?", err=True)
 
 
 def unlocked(path: str) -> "tine.PrivateKey":

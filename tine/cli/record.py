@@ -21,6 +21,7 @@ from tine.errors import InputError, RefusedError
 @click.option("--secret", multiple=True, metavar="VARIABLE", help="A secret whose name does not say so.")
 @click.option("--redact", multiple=True, metavar="KIND,...", help="Keep out email, phone, card, key or re:PATTERN.")
 @click.option("--sign", metavar="PRIVATE", help="Sign the run with this key.")
+@click.option("--keep-code", is_flag=True, help="Store the modules and the files that it reads, for --code recorded.")
 @click.option("--proxy", is_flag=True, help="Record any program, through its providers' base-URL variables.")
 @click.option("--check", is_flag=True, help="Then replay it as CI would, and exit with 1 if that fails.")
 @options.harness
@@ -39,6 +40,7 @@ def record(
     secret: tuple[str, ...],
     redact: tuple[str, ...],
     sign: str | None,
+    keep_code: bool,
     proxy: bool,
     check: bool,
     harness: str | None,
@@ -77,6 +79,7 @@ def record(
         read_only=[*cli.settings.read_only, *read_only],
         secrets=[*cli.settings.secrets, *secret],
         redact=[*cli.settings.redact, *redact],
+        keep_code=keep_code or None,
         output=sys.stderr if cli.as_json else None,
     )
     if key:

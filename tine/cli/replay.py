@@ -15,6 +15,7 @@ from tine.errors import InputError
 @options.run
 @click.option("--cached", is_flag=True, expose_value=False, help="Serve every answer from the record (the default).")
 @options.launch
+@options.code
 @click.option("--actions", is_flag=True, help="Decide the governed actions again. RUN may be a folder.")
 @click.option("--policy", metavar="FILE", help="A what-if: which decisions this policy would change.")
 @click.option("--attest", metavar="FILE", help="If it is exact, write a signed statement of that.")
@@ -31,11 +32,14 @@ def replay(
       tine replay --cached
       tine replay run.tine --trust
       tine replay run.tine -- python new_agent.py
+      tine replay --code recorded
       tine replay suite/ --actions --policy stricter.toml
     """
     if actions or policy is not None:
         if launch["command"] is not None or attest or key:
             raise InputError("--actions takes no command and makes no attestation", "those are for `replay --cached`")
+        if launch["code"] is not None:
+            raise InputError("--actions takes no --code", "that is for `replay --cached`")
         return _replay_actions(cli, run, policy, trust=launch["trust"])
     found = cli.repo.get(run)
     private = _attestation_key(cli, attest, key)
@@ -106,6 +110,7 @@ def fork(cli: CliContext, run: str, at: int, edits: dict[str, Any], name: str | 
 @options.simulate_tools
 @options.read_only
 @options.launch
+@options.code
 @options.name
 @options.output
 def rerun(

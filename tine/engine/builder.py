@@ -13,7 +13,7 @@ from tine.engine.recorder import answered
 from tine.errors import TineError
 from tine.objects.codec import encode
 from tine.objects.ids import Id, blob_id, object_id
-from tine.objects.model import RESUMED, Gap, Identity, Manifest, Note, Outcome, RunRecord, Status, Step
+from tine.objects.model import KEPT, RESUMED, Gap, Identity, Manifest, Note, Outcome, RunRecord, Status, Step
 from tine.objects.reads import Reads, decode_reads, encode_reads
 from tine.objects.root import execution_root
 from tine.store.journal import Journal, JournalFile
@@ -100,6 +100,10 @@ class RunBuilder:
     def manifest(self) -> Manifest:
         return msgspec.convert(self._facts | {"stdin": self._blob(bytes(self._streams["stdin"]))}, Manifest)
 
+    def amend(self, facts: dict[str, Any]) -> None:
+        """Replace fields of the manifest with what the launcher knows better than the program."""
+        self._facts |= facts
+
     def seal(self, store: Store, move_head: bool = True) -> Id:
         """Store the run. Sealing the same journal again gives the same run."""
         begun = self.begun
@@ -140,6 +144,7 @@ class RunBuilder:
             outcome=self.outcome,
             root=self.root,
             gaps=gaps,
+            links=header.links | {KEPT + name: id_ for name, id_ in self._facts.get("kept", {}).items()},
             app=header.app or self._app,
             identity=self.identity | header.identity if self.identity else header.identity,
             lineage=header.lineage and replace(header.lineage, at=len(kept) + 1, kept=renumbered),

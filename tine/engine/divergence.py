@@ -47,6 +47,7 @@ class Changed:
     what: Literal["code", "file", "variable", "arguments", "package", "python"]
     name: str
     detail: str = ""
+    lines: Sequence[str] = field(default=(), compare=False)  # A unified diff of a module, if tine has both versions.
 
 
 @dataclass(frozen=True)

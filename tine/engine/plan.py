@@ -49,6 +49,7 @@ class Plan(Value, frozen=True):
     read_only: Sequence[str] = ()
     secrets: Sequence[str] = ()
     redact: Sequence[str] = ()  # A run that is played back brings its own rules.
+    keep_code: bool = False
     declared: Declared | None = None
     volatile: Sequence[str] = ()
     allow_effects: Sequence[str] = ()

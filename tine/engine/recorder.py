@@ -45,7 +45,7 @@ from tine.store.store import Batch, now
 Write = Callable[[Callable[[Batch], None]], object]  # It commits a transaction.
 Field = Literal[
     "appended", "arguments", "before", "begins", "code", "command", "dotenv", "files", "folder", "harness", "hash_seed",
-    "carried", "declared", "found", "housekeeping", "launch", "looked_up",
+    "carried", "declared", "found", "housekeeping", "kept", "launch", "layout", "looked_up",
     "made", "native", "packages", "plugins", "python", "redact", "redacted", "stdin_ended",
     "surroundings", "terminals", "timezone", "unsettled", "variables", "warm",
 ]  # fmt: skip
@@ -147,7 +147,7 @@ class Recorder:
         if callable(value):
             self._sensitive[field, key] = value
             value = value()
-        if key and self.credentials.redactor and field not in ("code", "variables", "dotenv"):
+        if key and self.credentials.redactor and field not in ("code", "kept", "variables", "dotenv"):
             key = self.credentials.text(key)  # The key is a path.
         if key:
             self._facts.setdefault(field, {})[escape_surrogates(key)] = value
@@ -177,8 +177,12 @@ class Recorder:
         return LiveBody(self.credentials, self._transact, self.gap)
 
     def blob(self, data: bytes) -> Id:
-        self._put(("blob", blob_id(data), data))
-        return blob_id(data)
+        return self.blobs(data)[0]
+
+    def blobs(self, *contents: bytes) -> list[Id]:
+        ids = [*map(blob_id, contents)]
+        self._put(*(("blob", id_, data) for id_, data in zip(ids, contents, strict=True)))
+        return ids
 
     def begin(self, call: Call, lane: Lane, site: str | None) -> Pending:
         model_call = ModelCall(call.provider.api, call.model) if call.provider else None

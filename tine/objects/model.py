@@ -25,6 +25,7 @@ RESUMED = "resumed"  # the kind of the note that a run gets once it has been con
 # A run that is only background begins in one of these ways. The second is also the kind of the note that carries it.
 SET_UP, BACKGROUND = "set-up", "background"
 EARLIER = "earlier "  # In that note, this begins the roles of the links to what an earlier request saw.
+KEPT = "code "  # This begins the roles of a run's links to the modules and files that it keeps.
 EXPERIMENT = "experiment"  # A run that only holds an experiment begins so.
 _LASTING = {  # By kind, the effects that a program does once, and whose outcome it keeps.
     "file": re.compile("(pragma|create|alter) "),
@@ -186,6 +187,22 @@ class Identity(Value, frozen=True):
         return Identity(later.session or self.session, later.user or self.user, self.tags | later.tags)
 
 
+class Checkout(Value, frozen=True):
+    """The state of git's working tree when the program started."""
+
+    commit: str
+    dirty: bool | None  # None if git did not say
+    folder: str = "."  # the working folder, from the top of the tree
+
+
+class Layout(Value, frozen=True):
+    """Where the program's parts lay, so that they can be put together again."""
+
+    imports: Sequence[str] = ()  # the folders from which it imported its own modules
+    folder: str = ""  # the working folder in full, if a part is named in full
+    home: str = ""
+
+
 class Manifest(Value, frozen=True):
     command: Sequence[str] = ()
     launch: Sequence[str] = ()  # what a replay runs; empty if no Python program was seen
@@ -199,6 +216,8 @@ class Manifest(Value, frozen=True):
     dotenv: dict[str, str] = field(default_factory=dict)  # variables that python-dotenv loaded
     code: dict[str, Id] = field(default_factory=dict)
     files: dict[str, Id] = field(default_factory=dict)
+    checkout: Checkout | None = None
+    layout: Layout | None = None
     before: dict[str, Before] = field(default_factory=dict)
     carried: dict[str, Id] = field(default_factory=dict)  # what stands in for a file that a replay's machine lacks
     made: dict[str, Id] = field(default_factory=dict)  # "N path": what was read after N child processes and tools
@@ -285,6 +304,11 @@ class RunRecord(Value, frozen=True):
     def is_blank(self) -> bool:
         """Whether it only says how to start a program, as a case of a dataset does. Nothing was recorded."""
         return self.status == "interrupted" and self.root is None and not self.steps
+
+    @property
+    def kept_code(self) -> dict[str, Id]:
+        """Return the blob of each module and file that it keeps, by its name in the manifest."""
+        return {role.removeprefix(KEPT): id_ for role, id_ in self.links.items() if role.startswith(KEPT)}
 
     @property
     def unfinished(self) -> bool:

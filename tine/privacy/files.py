@@ -5,7 +5,7 @@ import os
 import re
 
 from tine.privacy.documents import Scrubber
-from tine.privacy.known_values import PLACEHOLDER
+from tine.privacy.known_values import PLACEHOLDER, KnownValues, all_spellings
 from tine.privacy.secret_patterns import UUID, is_suggestive, judge, looks_random
 
 _SETTINGS = (
@@ -16,6 +16,9 @@ _KEYS = r"id_(?:rsa|dsa|ecdsa|ed25519)|.*\.(?:der|jks|keystore|p12|p8|pem|pfx)"
 MAX_KEY_BYTES = 16_384
 # These two formats give a password its place, and no "=".
 _BY_POSITION = {"netrc": r"(\bpassword[ \t]+)(\S+)", "pgpass": r"(?m)^((?:(?:[^:\\\n]|\\.)*:){4})([^\r\n]+)"}
+# Python has two more ways to give a name its value: with an annotation, and as the default of a variable.
+_NAMED_LITERAL = r"""(?:\b(\w+): ?[\w|\[\] ]+= ?|(?:getenv|environ\.\w+)\(\s*["'](\w+)["'],\s*)["']([^"'\s]+)["']"""
+_ADDRESS_LITERAL = r"""(?<=["'])[\w+]+://[^"'\s{}%@/:]*:[^"'\s{}@]+@[\w.-]+"""
 
 
 def may_hold_credentials(path: str) -> bool:
@@ -35,6 +38,20 @@ def scrub_file(path: str, content: bytes, scrubber: Scrubber) -> bytes:
         if (clean := scrub_lone_value(_label(name), text, scrubber, is_setting=True)) != text:
             return clean.encode()
     return scrubber.document(content, is_settings=bool(re.fullmatch(_SETTINGS, name)))
+
+
+def without_credentials(path: str, content: bytes) -> bytes:
+    """Scrub a module or a file on its own. A run learns nothing from this search, which its replay does not make."""
+    scrubber = Scrubber(known := KnownValues(all_spellings))
+
+    def hide(found: re.Match[str]) -> str:
+        clean = scrubber.field(found[1] or found[2], found[3])
+        return found[0][: found.start(3) - found.start()] + clean + found[0][-1]
+
+    if path.endswith(".py"):
+        text = re.sub(_NAMED_LITERAL, hide, content.decode("latin-1"))
+        content = re.sub(_ADDRESS_LITERAL, lambda found: scrubber.url(found[0]), text).encode("latin-1")
+    return known.replaced(scrub_file(path, content, scrubber))
 
 
 def scrub_lone_value(label: str, text: str, scrubber: Scrubber, *, is_setting: bool = False) -> str:

@@ -153,7 +153,7 @@ def _rows(details: dict[str, Any]) -> list[Fact]:
                 )
         elif name == "tool_calls":
             rows += [Fact("tool call", _tool_call(call)) for call in found]
-        elif name in ("code", "files_read", "basis"):
+        elif name in ("code", "files_read", "code_kept", "basis"):
             rows += [Fact(name.replace("_", " "), f"{key}: {text}") for key, text in found.items()]
         elif name == "state_changes":
             rows += [Fact("changed", change) for change in found]

@@ -141,7 +141,10 @@ def divergence(found: "Divergence | None") -> Json | None:
         "reason": found.reason,
         "site": found.site,
         "cause": found.cause,
-        "changed": [asdict(changed) for changed in found.changed],
+        "changed": [
+            {key: value for key, value in asdict(changed).items() if value or key != "lines"}
+            for changed in found.changed
+        ],
         "diff": differences(found.diff),
         "hint": found.hint or None,
     }

@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import re
-import subprocess
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec import UNSET
 
+from tine import git
 from tine.api import Experiment, Repo, Run, open
 from tine.api.experiments import summarised
 from tine.errors import InputError, RefusedError, TineError
@@ -128,8 +128,4 @@ def _code(runs: Iterable[Run]) -> dict[str, Any]:
             files[name] = None
             with suppress(OSError, ValueError):
                 files[name] = blob_id((folder / name).read_bytes()) if (folder / name).is_file() else None
-    commit = None
-    with suppress(OSError):
-        done = subprocess.run(["git", "rev-parse", "--verify", "-q", "HEAD"], capture_output=True, text=True)
-        commit = done.stdout.strip() or None
-    return {"commit": commit, "files": files}
+    return {"commit": git.commit(Path.cwd()) or None, "files": files}

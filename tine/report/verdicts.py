@@ -54,6 +54,8 @@ def divergence(found: "Divergence", verdict: str = "diverged") -> Iterator[str]:
     for changed in found.changed:
         detail = f" ({one_line(changed.detail, 200)})" if changed.detail else ""
         yield labelled("changed", f"{changed.what} {one_line(changed.name, 200)}{detail}")
+        for line in changed.lines:
+            yield click.style(f"    {one_line(line.expandtabs(4), 200)}", fg={"+": "green", "-": "red"}.get(line[0]))
     if found.recent:
         yield labelled("after", ", ".join(f"{n} {one_line(name, 60)}" for n, name in found.recent))
     if found.hint:

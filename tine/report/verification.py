@@ -53,6 +53,10 @@ def signature(found: Signature) -> Iterator[str]:
     if found.kind == "attestation":
         for name, claim in (("root", "root"), ("code", "code"), ("confined", "enforcement")):
             yield "  " + labelled(name, one_line(found.claims.get(claim)))
+        if "recorded_code" in found.claims:
+            yield "  " + labelled("modules", "as recorded" if found.claims["recorded_code"] else "not as recorded")
+        if commit := found.claims.get("commit"):
+            yield "  " + labelled("commit", one_line(commit) + (", with changes" if found.claims.get("dirty") else ""))
 
 
 def disclosure(step: Disclosure) -> Iterator[str]:

@@ -31,6 +31,7 @@ from tine.errors import TineError
 from tine.objects.codec import escape_surrogates
 from tine.objects.model import Gap
 from tine.runtime import kernel
+from tine.runtime.code.keep import close_and_keep
 from tine.runtime.successor import follow_exec, take_over
 from tine.runtime.workers import end_with_parent, follow_workers
 from tine.store.journal import JournalFile
@@ -75,7 +76,7 @@ def attach(scratch: str, boot_folder: str) -> None:
     elif not plan.is_successor:
         _describe_command(engine, command)
     engine.recorder.flush()
-    at_exit(engine, lambda status=None: engine.close())
+    at_exit(engine, lambda status=None: close_and_keep(engine, journal))
     begins = kernel.CELLS if is_kernel else engine.recorded.begins
     engine.recorder.describe("begins", begins)
     follow_exec(engine, hash_seed)
@@ -123,6 +124,13 @@ def at_exit(engine: Engine, finish: Callable[..., None]) -> None:
     _watch_exits()
     atexit.register(finish)
     _covering[:] = [(engine, finish)]
+
+
+def close(engine: Engine) -> None:
+    """Close the run of a launched program before its exit, and as that would."""
+    for finish in [finish for each, finish in _covering if each is engine]:
+        finish()
+    engine.close()
 
 
 @cache

@@ -25,6 +25,7 @@ from tine.errors import InputError, StoreError, TineError
 from tine.objects.ids import Id
 from tine.objects.model import CURRENT_RULES, Identity, Manifest, RunRecord
 from tine.runtime import child
+from tine.runtime.code.keep import checkout_of_process, close_and_keep
 from tine.store.journal import Journal, JournalFile, MemoryJournal
 from tine.store.store import Batch, Store, locate_store, now
 
@@ -47,6 +48,7 @@ class Options:
     redact: Sequence[str] = ()
     sign: str | os.PathLike[str] | None = None
     push: str | os.PathLike[str] | None = None
+    keep_code: bool | None = None  # Without it, the settings decide.
     moves_head: bool = True
     identity: Identity | None = None
 
@@ -136,12 +138,15 @@ class Recording:
         plan = Plan(
             "record", str(store.path), read_only=options.read_only, secrets=options.secrets, redact=options.redact
         )
-        plan = structs.replace(plan, declared=settings_in(os.getcwd()).declared)
+        found = settings_in(os.getcwd())
+        keep_code = found.keep_code if options.keep_code is None else options.keep_code
+        plan = structs.replace(plan, declared=found.declared, keep_code=keep_code)
         write = self._write if self._held is None else self._held.append
         engine = self.engine = Engine(plan, self._journal, None, write)
         manifest = Manifest(
             begins=begins, rules=CURRENT_RULES, read_only=list(options.read_only), secrets=list(options.secrets)
         )
+        manifest = structs.replace(manifest, checkout=checkout_of_process(engine.folder))
         header = RunRecord("interrupted", now(), manifest, app=options.app, identity=options.identity)
         self._pusher = self._expected = None
         self._companions: list[Id] = []  # These were stored for its sake, and are pushed with it.
@@ -185,7 +190,9 @@ class Recording:
         engine = self.engine
         if engine.closed:  # This is a forked child, and the run is its parent's.
             return None
-        engine.close()
+        if self._held is not None and exit_code == 0:  # The run is dropped, so its code is not wanted.
+            engine.close()
+        close_and_keep(engine, self._journal)
         with lanes.suppress_capture():
             engine.recorder.append(Exited(exit_code))
             try:
@@ -247,6 +254,6 @@ def exit_code_of(engine: Engine, error: BaseException | None) -> int:
 
 def finish_replay(engine: Engine, exit_code: int) -> NoReturn:
     """End a replay where its recording ended. The rest of the program is not run."""
-    engine.close()
+    child.close(engine)
     engine.recorder.append(Exited(exit_code))
     child.halt()

@@ -19,6 +19,7 @@ from tine.engine.events import Ended
 from tine.engine.session import Session
 from tine.errors import InputError
 from tine.runtime import receivers, scope, warm
+from tine.runtime.code.keep import note_start
 from tine.runtime.embedded import Options
 from tine.runtime.invocation import Invocation, importing
 
@@ -32,6 +33,7 @@ def make_entry(function: Callable[..., Any], given: dict[str, Any]) -> Callable[
         raise InputError("@tine.entry needs a function", "put it directly on a def or an async def")
     if Options(**given).switched_on and not lanes.process_lane():
         boundaries.install()  # It is done now, so that what the module goes on to import and open is seen.
+        note_start()
     elif not Options(**given).switched_on:
         warm.process().stop_watching()
 

@@ -5,18 +5,23 @@ import shlex
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from tine.engine.builder import RunBuilder
 from tine.engine.plan import Plan
 from tine.errors import RefusedError
-from tine.objects.model import Manifest
+from tine.objects.model import Checkout, Manifest
 from tine.runtime import environment
+from tine.runtime.code.checkout import checkout_of
 from tine.runtime.launcher import Launch, Stream, run_to_end
 from tine.runtime.planting import check_command
 from tine.store.journal import JournalFile
 from tine.store.source import ObjectSource
+
+
+class CodeError(RefusedError):
+    """The code that was asked for cannot be had."""
 
 
 class Program(ABC):
@@ -24,9 +29,23 @@ class Program(ABC):
 
     folder: Path
     is_launched = True  # It has a process of its own, and runs its own code between its steps.
+    commit = ""  # Its code is taken from this commit, and not from the working tree.
+
+    @property
+    def working_folder(self) -> Path:
+        """The user's own folder. `folder` may be a copy."""
+        return self.folder
 
     def refusal(self, name: str) -> RefusedError | None:
         return None
+
+    def checkout(self) -> Checkout | None:
+        """Return what a new run is to note of its code."""
+        return None
+
+    def prepared(self, plan: Plan) -> AbstractContextManager[None]:
+        """Provide the program's files, until what came of executing it has been explained."""
+        return nullcontext()
 
     @abstractmethod
     def execute(self, plan: Plan, journal: JournalFile, output: Stream) -> RunBuilder: ...
@@ -43,6 +62,13 @@ class PythonProgram(Program):
         self._source, self._manifest, self._command, self._trusted = source, manifest, command, trusted
         self.folder = Path.cwd() if command else environment.working_folder(manifest, project)
         self._installed_in, self._variables = self.folder, dict(os.environ)
+
+    @property
+    def working_folder(self) -> Path:
+        return self._installed_in
+
+    def checkout(self) -> Checkout | None:
+        return checkout_of(self.folder)
 
     def move(self, folder: Path, variables: dict[str, str]) -> None:
         """Run in another folder, with these variables in place of ours, and with the same interpreter."""
@@ -65,10 +91,7 @@ class PythonProgram(Program):
         return None
 
     def execute(self, plan: Plan, journal: JournalFile, output: Stream) -> RunBuilder:
-        manifest = self._manifest
-        command = self._command or environment.recorded_command(manifest, self._installed_in)
-        if self.folder != self._installed_in and os.sep in command[0]:
-            command = [str(self._installed_in / command[0]), *command[1:]]
+        manifest, command = self._manifest, self._words()
         quiet = subprocess.DEVNULL if output == subprocess.DEVNULL else None
         environ = environment.restored_environ(manifest, self._variables)
         with self._input(plan) as stdin:
@@ -78,6 +101,11 @@ class PythonProgram(Program):
             message = f"{os.path.basename(command[0])} started no Python program, so nothing was replayed"
             raise RefusedError(message, "give a command that runs the agent with Python")
         return builder
+
+    def _words(self) -> list[str]:
+        program, *arguments = self._command or environment.recorded_command(self._manifest, self._installed_in)
+        is_moved = self.folder != self._installed_in and os.sep in program
+        return [str(self._installed_in / program) if is_moved else program, *arguments]
 
     @contextmanager
     def _input(self, plan: Plan) -> Iterator[Stream]:

@@ -15,6 +15,7 @@ from tine.objects.model import CURRENT_RULES, Harness, Identity, Manifest, RunRe
 from tine.privacy.credentials import Credentials
 from tine.privacy.identities import storable
 from tine.runtime import launcher
+from tine.runtime.code.checkout import checkout_of
 from tine.runtime.launcher import Launch, Stream, journalled, run_to_end, scratch_folder
 from tine.runtime.planting import check_command
 from tine.store.store import Store, check_ref, now
@@ -44,6 +45,7 @@ def record(
         credentials.redactor = Redactor(plan.redact)
     scrubbed = [escape_surrogates(word) for word in credentials.command(command)]
     manifest = Manifest(scrubbed, rules=CURRENT_RULES, read_only=plan.read_only, secrets=plan.secrets)
+    manifest = replace(manifest, checkout=checkout_of(Path.cwd()))
     header = RunRecord("interrupted", now(), manifest, app=app, identity=identity and storable(identity, credentials))
     launch = Launch(command, Path.cwd(), os.environ, int(own_seed) if own_seed.isdigit() else seed, stdout=stdout)
     with scratch_folder() as scratch, journalled(store.journals, Begun(header, "record", name)) as journal:

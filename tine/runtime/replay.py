@@ -26,8 +26,9 @@ from tine.objects.ids import Id, short
 from tine.objects.model import CURRENT_RULES, Declared, Lineage, Manifest, RunRecord
 from tine.providers.prices import INSTALL_HINT, prices_installed
 from tine.runtime import environment, resume
+from tine.runtime.code import packages
 from tine.runtime.launcher import Stream, journalled, scratch_folder
-from tine.runtime.program import Program
+from tine.runtime.program import CodeError, Program
 from tine.store.source import ObjectSource
 from tine.store.store import Store, check_ref, now
 
@@ -57,6 +58,7 @@ class Attempt:
     code: dict[str, Id] = field(default_factory=dict)
     findings: Sequence[str] = ()  # The notes, without those that any replay of the run would have.
     drawn: Sequence[Drew] = ()
+    commit: str = ""
 
 
 class Replayer:
@@ -75,8 +77,11 @@ class Replayer:
     def replay(self, plan: Plan, output: Stream) -> Attempt:
         if refusal := self._refusal():
             return Attempt("refused", refusal=refusal)
-        with self._executed(plan, None, output) as builder:
-            return self._attempt(plan, builder, builder.stopped or self._judge_ending(plan, builder))
+        try:
+            with self._executed(plan, None, output) as builder:
+                return self._attempt(plan, builder, builder.stopped or self._judge_ending(plan, builder))
+        except CodeError as error:
+            return Attempt("refused", refusal=error)
 
     def rerun(self, plan: Plan, name: str | None, output: Stream) -> Attempt:
         if plan.max_cost is not None and not prices_installed():
@@ -146,7 +151,12 @@ class Replayer:
             "interrupted",
             now(),
             Manifest(
-                rules=manifest.rules, before=manifest.before, appended=appended, read_only=read_only, secrets=secrets
+                rules=manifest.rules,
+                before=manifest.before,
+                appended=appended,
+                read_only=read_only,
+                secrets=secrets,
+                checkout=None if plan.mode == "replay" else self._program.checkout(),
             ),
             app=self._base.app,
             identity=self._base.identity,
@@ -156,10 +166,12 @@ class Replayer:
         begun = Begun(header, f"{plan.mode} of {short(self._id)}", name, self._move_head)
         # An agent's loop writes no file, so its rerun is spared making the folder.
         unused = nullcontext(os.path.join(gettempdir(), f"tine-{os.urandom(8).hex()}"))
-        with scratch_folder() if self._program.is_launched or plan.mode != "rerun" else unused as scratch:
+        needs_folder = self._program.is_launched or plan.mode != "rerun"
+        with self._program.prepared(plan), scratch_folder() if needs_folder else unused as scratch:
             file = None if source is self._store else str(source.path)
             plan = replace(plan, scratch=scratch, file=file, run=self._id, read_only=read_only, secrets=secrets)
             plan = replace(plan, volatile=self._volatile(plan), declared=self._declared(plan))
+            plan = replace(plan, keep_code=plan.mode != "replay" and bool(self._base.kept_code))
             journals = Path(scratch) if plan.mode == "replay" else self._store.journals
             opened = resume.sole_resume(self._store, self._id, begun) if resumes else journalled(journals, begun)
             with opened as journal:
@@ -262,6 +274,16 @@ class Replayer:
                 builder.notes.append(f"from step {n} on, reads of {step.boundary} do not hold this run's new writes")
                 written.remove(step.boundary)
 
+    def _explained(self, plan: Plan, builder: RunBuilder, stop: Stopped) -> Divergence:
+        from tine.runtime.code.versions import with_changed_lines
+
+        source, base, folder = self._source, self._base, self._program.folder
+        found = explain(source, base, builder, stop, str(folder), self._allowed_to_differ(plan, builder))
+        remedy = packages.remedy(base.manifest)
+        if any(change.what == "package" for change in found.changed) and remedy not in builder.notes:
+            builder.notes.append(remedy)
+        return with_changed_lines(found, source, base, builder.manifest, folder, self._program.working_folder)
+
     def _attempt(self, plan: Plan, builder: RunBuilder, stop: Stopped | None, saved: Id | None = None) -> Attempt:
         findings = []
         if not (self._steps or builder.entries or builder.stopped):
@@ -289,14 +311,7 @@ class Replayer:
         elif stop.verdict == "refused":
             refusal = (TimedOutError if stop.cause == "time-out" else RefusedError)(stop.reason, stop.hint)
         else:
-            divergence = explain(
-                self._source,
-                self._base,
-                builder,
-                stop,
-                str(self._program.folder),
-                self._allowed_to_differ(plan, builder),
-            )
+            divergence = self._explained(plan, builder, stop)
         return Attempt(
             verdict=stop.verdict if stop else "equivalent" if builder.loosened or hidden or earlier else "exact",
             root=None if builder.loosened else builder.root,
@@ -309,4 +324,5 @@ class Replayer:
             run=saved,
             drawn=builder.drawn,
             code=builder.manifest.code,
+            commit=self._program.commit,
         )

@@ -40,6 +40,7 @@ from tine.objects.model import (
 )
 from tine.objects.reads import Reads, encode_reads
 from tine.privacy.credentials import PLACEHOLDER, Credentials
+from tine.runtime.code.keep import note_start
 from tine.runtime.embedded import Options, Recording, settings_in, with_settings
 from tine.runtime.seen import Seen, places_of
 from tine.store.journal import MemoryJournal
@@ -209,6 +210,7 @@ class WarmProcess:
     def _observer(self) -> Observation:
         if self._start_up is None:
             with lanes.suppress_capture():
+                note_start()
                 self._start_up = Observation(SET_UP, with_settings(Options()))
                 self._start_up.engine.setting_up = partial(self._setting_up, with_settings(Options()))
                 boundaries.start(Session(self._start_up.engine.main), self._start_up.engine.plugins)

@@ -32,11 +32,19 @@ def run_statement(source: ObjectSource, id_: Id) -> Statement:
 
 
 def replay_statement(
-    source: ObjectSource, id_: Id, root: Id, steps: int, code: Mapping[str, Id], enforcement: str
+    source: ObjectSource,
+    id_: Id,
+    root: Id,
+    steps: int,
+    code: Mapping[str, Id],
+    enforcement: str,
+    origin: Mapping[str, object],
 ) -> Statement:
-    """`code` has the hash of each module that the replay itself ran."""
+    """`code` has the hash of each module that the replay itself ran, and `origin` says of which commit."""
     facts = {"root": root, "size": steps + 1, "code": blob_id(encode(code)), "enforcement": enforcement}
-    return Statement([_subject(source, id_)], REPLAY, facts | {"tine": __version__})
+    is_recorded = bool(code) and code.items() <= source.run(id_).manifest.code.items()
+    named = {"modules": dict(code), "recorded_code": is_recorded, **origin}
+    return Statement([_subject(source, id_)], REPLAY, facts | named | {"tine": __version__})
 
 
 def signed_note(source: ObjectSource, id_: Id, statement: Statement, key: PrivateKey) -> Note:

@@ -135,10 +135,19 @@ def _about(objects: ObjectSource, run: RunRecord) -> Json:
         "edits": [asdict(edit) for edit in read_edits(objects, run)],
         "root": run.root,
         "python": manifest.python,
+        "commit": manifest.checkout and manifest.checkout.commit,
+        "working_tree": manifest.checkout and {True: "dirty", False: "clean", None: "unknown"}[manifest.checkout.dirty],
         "code": dict(manifest.code),
         "files_read": dict(manifest.files),
+        "code_kept": dict(_kept_code(objects, run)),
     }
     return {name: value for name, value in about.items() if value}
+
+
+def _kept_code(objects: ObjectSource, run: RunRecord) -> Iterator[tuple[str, str]]:
+    hashes = run.manifest.files | run.manifest.code
+    for name, id_ in run.kept_code.items():
+        yield name, "erased" if objects.is_erased(id_) else "whole" if hashes.get(name) == id_ else "scrubbed"
 
 
 def _changes(steps: Sequence[Step], entries: Sequence[AuditEntry]) -> Iterator[Json]:

@@ -12,9 +12,9 @@ from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
+from tine import git
 from tine.capture.clock import timezone
 from tine.engine.surroundings import COMMIT, DATE, FOLDER, HOME, KERNEL, SPELLINGS, ZONE, whole_word
-from tine.runtime.harness import checkout
 
 # A piece of a streamed text or of a tool call's arguments, in any provider's events.
 _PIECE = re.compile(rb'^(data:.*?"(?:partial_json|delta|text|arguments|content)": ?")((?:[^"\\]|\\.)*)')
@@ -30,7 +30,7 @@ class _Swap(NamedTuple):
 def of_the_machine(folder: Path) -> dict[str, str]:
     """Return, by kind, what a harness is apt to tell its model besides its folders."""
     zone = timezone()
-    found = {DATE: time.strftime("%Y-%m-%d"), KERNEL: os.uname().release, COMMIT: checkout.head(folder)}
+    found = {DATE: time.strftime("%Y-%m-%d"), KERNEL: os.uname().release, COMMIT: git.commit(folder)}
     return {kind: value for kind, value in (found | {ZONE: zone if "/" in zone else ""}).items() if value}
 
 

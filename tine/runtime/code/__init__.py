@@ -1,0 +1,1 @@
+"""The code that made a run: noting it, keeping it, and running it again."""
