@@ -210,3 +210,46 @@ def test_a_pattern_names_a_field_and_never_a_whole_missing_effect(pattern):
     changes = [Difference("POST shop/pay", "items[0].note", 1, 2), Difference("POST shop/pay", "", 1, None, "dropped")]
     others = [Difference("POST shop/ship", "footnote", 1, 2)]
     assert [change.may_vary for change in marked(changes + others, [pattern])] == [True, False, False]
+
+
+def test_becoming_cheap_or_polite_explains_no_effect_and_no_crash(project, cashier):
+    project.edit('"gpt-4o"', '"stern"')
+    [run] = cashier("Refund A1")
+    paying = {"edits": {"model": "tenfold"}, "stubs": {"POST /refund": {}}}
+    quick = tine.Assertion('!("stern" in models)')
+    for scorer in (quick, {"quick": quick, "paid": lambda run: True}):
+        result = tine.evaluate(run, **paying, scorer=scorer)
+        assert (result.results[0].direction, result.results[0].class_, result.ok) == ("improved", "new-effect", False)
+    assert tine.evaluate(run, **paying, scorer=tine.Assertion('"refund" in tools'), strict=True).ok
+    project.stage.next_move = lambda model, said, _: Answer("NO" if "cannot" in said[-1].text else "YES")
+    result = tine.evaluate(run, **paying, scorer=tine.Judge("gpt-4o-mini", "Is it kind?"))
+    assert (result.results[0].direction, result.ok) == ("improved", False)
+    project.stage.next_move = lambda model, *_: MOVES[model]
+    project.edit("    return {", "    1 / 0\n    return {")
+    assert not tine.evaluate(run, **paying, scorer=tine.Assertion('"refund" in tools'), strict=True).ok
+
+
+def test_a_scorer_hides_neither_the_declared_outcome_nor_its_label(project, run):
+    project.edit('"refunded"', '"escalated"')
+    options = {"scorer": tine.Assertion("exit_code == 0"), "may_vary": ["model-text"]}
+    result = tine.evaluate(run, strict=True, **options)
+    assert result.results[0].changes == [Difference("outcome", "", "refunded", "escalated")] and not result.ok
+    assert tine.evaluate(run, **options).ok
+    run.label(outcome="refunded")
+    result = tine.evaluate(run, **options)
+    assert (result.results[0].direction, result.results[0].score, result.ok) == ("regressed", 0, False)
+    run.label(outcome="escalated")
+    assert tine.evaluate(run, strict=True, **options).ok
+
+
+def test_the_ids_of_tool_calls_vary_with_the_models_text_unless_the_model_chose_them(project, cashier):
+    def move(model, *_):
+        target = {"id": "call_" + ("other" if model == "wrong" else "first") * 2}
+        return Answer("It is on its way.", [ToolCall("refund", target, f"call_{model}_12345678")])
+
+    project.stage.next_move = move
+    project.edit("    tine.outcome", '    post("/history", {"item": json.dumps(said)})\n    tine.outcome')
+    [run] = cashier("Refund A1")
+    assert not tine.evaluate(run, edits={"model": "same"}, strict=True).ok
+    assert tine.evaluate(run, edits={"model": "same"}, strict=True, may_vary=["model-text"]).ok
+    assert not tine.evaluate(run, edits={"model": "wrong"}, strict=True, may_vary=["model-text"]).ok

@@ -112,3 +112,22 @@ def test_an_extra_turn_goes_before_the_last_question(api, document):
     assert rewrite_turns(provider, document, [{"added": ["Then", "Yes"]}])
     said = [(message.role, message.text) for message in provider.messages(document)]
     assert said == [("user", "Then"), ("assistant", "Yes"), ("user", "Now")]
+
+
+def test_a_middle_turn_with_a_simulated_user_may_not_crash_or_break_what_always_held(project, chat):
+    options = {"edits": {"model": "other"}, "simulate_user": "user"}
+    play(project, "Which one?", "A1", "END")
+    always = tine.Assertion("true")
+    assert tine.evaluate(chat, scorer=always, **options).ok
+    for scorer in (never_asked, {"asked": never_asked, "always": always}):
+        result = tine.evaluate(chat, scorer=scorer, **options)
+        assert (result.results[0].direction, result.ok) == ("regressed", False)
+    play(project, "Which one?", "A1", "END")
+    project.edit("    return [", "    assert 'order' not in text or 'other' not in said['content']\n    return [")
+    for scorer in (None, always):
+        result = tine.evaluate(chat, scorer=scorer, **options)
+        assert "turn 2 fails: AssertionError" in result.results[0].reason and not result.ok
+
+
+def never_asked(run):
+    return run.steps[0].messages()[-1].text != "Which one?"

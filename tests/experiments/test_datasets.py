@@ -177,3 +177,20 @@ def test_the_projects_settings_and_an_agent(project):
     [row] = tine.evaluate(cases("prompt\nHello", entry="agent:agent"), edits={"model": "other"}).results
     assert row.outcome.startswith("Noted (other")
     project.exact(row.rerun)
+
+
+@pytest.mark.parametrize("text", ["question\nRefund A1\n", "question,expected\nRefund A1,refunded\n"])
+def test_a_case_fails_if_a_judge_or_a_scorer_says_no(app, text):
+    assert tine.evaluate(cases(text), scorer=tine.Judge("kind", "Is it polite?")).ok
+    for scorer in (tine.Judge("stern", "Is it polite?"), lambda run: False, {"a": lambda run: False, "b": len}):
+        result = tine.evaluate(cases(text), scorer=scorer)
+        assert not result.ok and result.results[0].reason.endswith("says no")
+
+
+def test_a_kept_eval_of_a_dataset_names_its_code(app):
+    evaluate = ("eval", "--dataset", "cases.csv", "--entry", "agent:decide", "--name")
+    app.tine(*evaluate, "before", code=1)
+    app.edit("cents + 1", "cents")
+    app.tine(*evaluate, "after", code=1)
+    assert list(app.repo.experiment("after").settings["code"]["files"]) == ["agent.py"]
+    assert "agent.py" in app.tine("experiments", "before", "after").stdout

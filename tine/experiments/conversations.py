@@ -125,6 +125,10 @@ def _played(
     mark, changes = compare(originals, reruns)
     new = sorted(set(effects(*reruns)) - set(effects(*originals)))
     told = [f"attempts {', '.join(new)}"] if new else []
+    # Only the last turns' endings are compared, so a crash before them would go unseen.
+    failures = [f"turn {n} fails: {why}" for n, why in enumerate(map(_failure, reruns), 1) if why]
+    if len(failures) > sum(bool(_failure(run)) for run in originals):
+        told, mark = [*told, *failures], replace(mark, score=0.0, direction="regressed")
     told.append(f"a model played the user in {played} of {len(results)} turns, where the recording has {len(turns)}")
     return replace(
         results[-1],
@@ -132,7 +136,7 @@ def _played(
         class_="new-effect"
         if new
         else "same-outcome"
-        if canonical(mark.was) == canonical(mark.now)
+        if canonical(mark.was) == canonical(mark.now) and mark.direction != "regressed"
         else "outcome-flip",
         reason="; ".join(told if is_over else [*told, "the limit of turns ended it"]),
         first_difference=None,
@@ -141,6 +145,13 @@ def _played(
         **mark.fields(),
         **_totals(results),
     )
+
+
+def _failure(run: Run) -> str:
+    status = mapping(run.result).get("status")
+    if isinstance(status, int) and status >= 500 and not run.outcome.exception:
+        return f"the status is {status}"
+    return run.outcome.exception or (f"the exit code is {run.outcome.exit_code}" if run.outcome.exit_code else "")
 
 
 def _began(run: Run) -> int:
@@ -186,9 +197,7 @@ def _response_id(step: Step) -> str:
 
 def _joined(trial: Trial, turns: Sequence[Result]) -> Result:
     """A turn that improved is no failure, so any other turn that differs counts before it."""
-    lowest = max(
-        turns, key=lambda turn: (turn.class_ in FAILING and turn.direction != "improved", CLASSES.index(turn.class_))
-    )
+    lowest = max(turns, key=lambda turn: (turn.class_ in FAILING and not turn._is_excused, CLASSES.index(turn.class_)))
     scores, outcomes = [turn.score for turn in turns if turn.score is not None], [turn.outcome for turn in turns]
     is_whole = len(scores) == len(turns) == len(trial.case.turns)
     are_verdicts = all(isinstance(outcome, bool) for outcome in outcomes)

@@ -104,6 +104,11 @@ def judged(trial: Trial, run: Run, scorecard: Scorecard, *, reused: bool) -> Res
     is_outcome = "" in scorecard.scorers and not isinstance(scorecard.scorers[""], Assertion | Judge)
     if mark and (wanted is UNSET or (is_outcome and isinstance(_like(wanted, mark.now), type(mark.now)))):
         outcome, scores = mark.now, scores if wanted is UNSET else []
+    # A scorer's no is a failure, since no recording shows that it was so before. An assertion's is in `unmet`.
+    verdicts = {} if not (mark and scores) else {"": mark.now} if "" in scorecard.scorers else mark.now
+    noes = [
+        name for name, now in verdicts.items() if now is False and not isinstance(scorecard.scorers[name], Assertion)
+    ]
     class_: ResultClass = "same-outcome"
     reason = "" if mark else "nothing is expected of it, and it ran to its end"
     if wanted is not UNSET:
@@ -112,6 +117,8 @@ def judged(trial: Trial, run: Run, scorecard: Scorecard, *, reused: bool) -> Res
         class_ = "same-outcome" if scores[-1] else "outcome-flip"
         if canonical(run.labels.get(WANTED)) != canonical(wanted):
             run.label(**{WANTED: wanted})
+    if noes and class_ == "same-outcome":
+        class_, reason = "outcome-flip", f"{', '.join(noes) or 'the scorer'} says no"
     if ending.exit_code:
         class_, reason, scores = "error", ending.exception or f"the exit code is {ending.exit_code}", [0.0]
     is_wrong = class_ != "same-outcome" or bool(mark and mark.unmet)
@@ -126,7 +133,11 @@ def judged(trial: Trial, run: Run, scorecard: Scorecard, *, reused: bool) -> Res
         expected=None if wanted is UNSET else wanted,
         score=combined(scores or [1.0]),
         reused=reused,
-        direction=None if wanted is UNSET and not scorecard.asserts else "regressed" if is_wrong else "unchanged",
+        direction=None
+        if wanted is UNSET and not (scorecard.asserts or noes)
+        else "regressed"
+        if is_wrong
+        else "unchanged",
         made_up=sum(step.made_up for step in run.steps),
         scores=mark.scores if mark else {},
         unmet=mark.unmet if mark else (),

@@ -10,7 +10,7 @@ from typing import Unpack
 from tine.api import Repo, Run, open
 from tine.engine.effect_changes import ENDING, Difference
 from tine.errors import InputError, RefusedError, TimedOutError, TineError
-from tine.experiments.changes import marked
+from tine.experiments.changes import OUTCOME, marked
 from tine.experiments.scheduler import ExperimentOptions, Scheduler
 from tine.experiments.scorecard import WANTED, Direction, direction_of, labels_of
 from tine.experiments.scoring import FAILING, ResultClass, canonical, checked_classes, effects
@@ -51,17 +51,17 @@ class Gate:
         return not self.failures
 
     def _fails(self, result: Result) -> bool:
-        is_excused = result.direction == "improved" and result.class_ in ("outcome-flip", "new-effect")
-        if result.unmet or (result.class_ in self.forbid and not is_excused):
+        if result.unmet or (result.class_ in self.forbid and not result._is_excused):
             return True
         return self.strict and any(_is_unexplained(change, result) for change in result.changes)
 
 
 def _is_unexplained(change: Difference, result: Result) -> bool:
-    """An improvement explains another result and other effects. It explains no other argument of the same effect."""
-    direction = result.turns[change.turn - 1].direction if change.turn else result.direction
-    is_explained = direction == "improved" and (change.kind != "changed" or change.where in ENDING)
-    return not (change.may_vary or is_explained)
+    """An improvement explains another result and other effects, but no crash, nor another argument of one effect."""
+    turn = result.turns[change.turn - 1] if change.turn else result
+    is_crash = change.where in ("exit code", "exception") and bool(change.new)
+    is_explicable = change.kind != "changed" or (change.where in (*ENDING, OUTCOME) and not is_crash)
+    return not (change.may_vary or (turn.direction == "improved" and turn._explains and is_explicable))
 
 
 def promote(run: Given, to: str | os.PathLike[str], *, name: str | None = None, repo: Repo | None = None) -> Path:

@@ -21,7 +21,7 @@ from tine.engine.simulator import Simulator
 from tine.engine.translated import check_key
 from tine.errors import AgentError, InputError, RefusedError, TineError
 from tine.experiments.budget import SharedBudget, Spending, one_call
-from tine.experiments.changes import changes_between, decision_changes, marked
+from tine.experiments.changes import changes_between, decision_changes, marked, outcome_changes
 from tine.experiments.conversations import converse, exchanges, turn_trials
 from tine.experiments.datasets import judged
 from tine.experiments.scorecard import Mark, Scorecard
@@ -321,6 +321,7 @@ class Scheduler:
         if decided_at:
             return marked(decision_changes(originals[0], reruns[0], decided_at), self.may_vary)
         found = changes_between(originals, reruns, self.options.volatile_for(originals[0]))
+        found += outcome_changes(originals, reruns) if self.scorecard.scorers else []
         return marked(found, self.may_vary, originals, reruns)
 
     def _judge(self, trial: Trial, original: Run, rerun: Run, *, reused: bool) -> Result:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
@@ -33,11 +33,12 @@ class Mark:
     direction: Direction | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
     unmet: Sequence[str] = ()  # The assertions that do not hold, by name.
+    explains: bool = True  # Whether an improvement is a reason for other effects and another result.
 
     def fields(self) -> dict[str, Any]:
         """Return it as the fields of a `Result`."""
         rest = {name: getattr(self, name) for name in ("score", "direction", "scores", "unmet")}
-        return {"expected": self.was, "outcome": self.now, **rest}
+        return {"expected": self.was, "outcome": self.now, "_explains": self.explains, **rest}
 
 
 def labels_of(run: Run) -> dict[str, Any]:
@@ -94,26 +95,35 @@ class Scorecard:
         labels = labels_of(original)
         if not self.scorers:
             return _by_label(original, rerun, labels, Mark(was, now, score(now, was)), decided_at)
+        by_label = _by_label(original, rerun, labels, Mark(*_own(original, rerun, decided_at), 1), decided_at)
+        return _with_label(self._by_scorers(was, now, labels), by_label)
+
+    def mark_conversation(self, originals: Sequence[Run], reruns: Sequence[Run]) -> Mark:
+        """Score conversations whose turns do not line up: by all that each came to, or else by the scorers.
+
+        They are given the last turn. One that was true of every recorded turn must be true of every new one.
+        """
+        plain = _of_conversation(originals, reruns)
+        if not self.scorers:
+            return plain
+        was, now = {}, {}
+        for name, scorer in self.scorers.items():
+            was[name], now[name] = (self._scored(scorer, side[-1]) for side in (originals, reruns))
+            if was[name] is True and now[name] is True and self._always(scorer, originals[:-1]):
+                now[name] = self._always(scorer, reruns[:-1])
+        return _with_label(self._by_scorers(was.get("", was), now.get("", now), labels_of(originals[-1])), plain)
+
+    def _always(self, scorer: Scorer, turns: Sequence[Run]) -> bool:
+        return all(self._scored(scorer, turn) is True for turn in turns)
+
+    def _by_scorers(self, was: Any, now: Any, labels: Mapping[str, Any]) -> Mark:
         if "" in self.scorers:
             return _by_scorer("", self.scorers[""], was, now, labels)
         marks = {name: _by_scorer(name, each, was[name], now[name], labels) for name, each in self.scorers.items()}
         scores = {name: each.score for name, each in marks.items()}
         direction, unmet = worst(m.direction for m in marks.values()), [n for m in marks.values() for n in m.unmet]
-        return Mark(was, now, combined([*scores.values()]), direction, scores, unmet)
-
-    def mark_conversation(self, originals: Sequence[Run], reruns: Sequence[Run]) -> Mark:
-        """Score conversations whose turns do not line up: by the last turn, or else by all that each came to."""
-        if self.scorers:
-            return self.mark(originals[-1], reruns[-1])
-        was, now = (_summary(side) for side in (originals, reruns))
-        wanted = [canonical(labels[WANTED]) for labels in map(labels_of, originals) if WANTED in labels]
-        was_right, is_right = (
-            {canonical(run.outcome.label) for run in side} >= {*wanted} for side in (originals, reruns)
-        )
-        if wanted and was_right != is_right:
-            told = ([run.outcome.label for run in side] for side in (originals, reruns))
-            return Mark(next(told), next(told), float(is_right), direction_of(was_right, is_right))
-        return Mark(was, now, float(is_right and was == now), "unchanged" if wanted else None)
+        explains = any(each.explains and each.direction == "improved" for each in marks.values())
+        return Mark(was, now, combined([*scores.values()]), direction, scores, unmet, explains)
 
     def _scored(self, scorer: Scorer, run: Run) -> Any:
         outcome = scorer._verdict(run, self._budget) if isinstance(scorer, Judge) else scorer(run)
@@ -134,6 +144,34 @@ class Scorecard:
                 self._loop = asyncio.new_event_loop()
                 threading.Thread(target=serve, args=(self._loop,), daemon=True).start()
         return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+
+
+def _own(original: Run, rerun: Run, decided_at: int) -> tuple[Any, Any]:
+    """Return the outcomes that two runs have without scorers."""
+    if decided_at:
+        return decision(original, decided_at), decision(rerun, decided_at)
+    return default_outcome(original), default_outcome(rerun)
+
+
+def _with_label(mark: Mark, by_label: Mark) -> Mark:
+    """What a run should have come to still counts when scorers are asked about something else."""
+    if by_label.direction == "regressed":
+        return replace(mark, score=0.0, direction="regressed")
+    if by_label.direction == "improved" and (
+        mark.direction == "improved" or canonical(mark.was) == canonical(mark.now)
+    ):
+        return replace(mark, direction="improved", explains=True)
+    return mark
+
+
+def _of_conversation(originals: Sequence[Run], reruns: Sequence[Run]) -> Mark:
+    was, now = (_summary(side) for side in (originals, reruns))
+    wanted = [canonical(labels[WANTED]) for labels in map(labels_of, originals) if WANTED in labels]
+    was_right, is_right = ({canonical(run.outcome.label) for run in side} >= {*wanted} for side in (originals, reruns))
+    if wanted and was_right != is_right:
+        told = ([run.outcome.label for run in side] for side in (originals, reruns))
+        return Mark(next(told), next(told), float(is_right), direction_of(was_right, is_right))
+    return Mark(was, now, float(is_right and was == now), "unchanged" if wanted else None)
 
 
 def _summary(turns: Sequence[Run]) -> str:
@@ -166,7 +204,10 @@ def _by_scorer(name: str, scorer: Scorer, was: Any, now: Any, labels: Mapping[st
         was_right, is_right = (canonical(each) == canonical(labels[key]) for each in (was, now))
         return Mark(was, now, float(is_right), direction_of(was_right, is_right))
     unmet = [name or scorer._text] if isinstance(scorer, Assertion) and not now else []
-    return Mark(was, now, score(now, was), direction_of(was, now) if are_verdicts else None, unmet=unmet)
+    # That a run has become cheap, or polite in a judge's eyes, is no reason for it to pay a refund.
+    explains = scorer._is_about_conduct if isinstance(scorer, Assertion) else not isinstance(scorer, Judge)
+    direction = direction_of(was, now) if are_verdicts else None
+    return Mark(was, now, score(now, was), direction, unmet=unmet, explains=explains)
 
 
 def _sort_of(value: Any) -> str:

@@ -151,6 +151,13 @@ class Result:
     played: int | None = None  # Once a model has taken the place of the user, it wrote this many messages.
     of_dataset: bool = False  # Nothing was recorded, so `run` is the trial's own.
     _hint: str = field(default="", repr=False)  # The hint of that error, which also ends `reason`.
+    _explains: bool = field(default=True, repr=False)  # Whether an improvement is a reason for what else changed.
+
+    @property
+    def _is_excused(self) -> bool:
+        """Whether an improvement accounts for its class."""
+        is_explained = self.class_ == "outcome-flip" or (self.class_ == "new-effect" and self._explains)
+        return self.direction == "improved" and is_explained
 
     @property
     def flipped(self) -> bool:

@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Divergence):
         return documents.divergence(value)
     if is_dataclass(value):
-        shown = (field.name for field in fields(value) if not (isinstance(value, Result) and field.name == "_hint"))
+        shown = (field.name for field in fields(value) if not (isinstance(value, Result) and field.name[0] == "_"))
         return {name.rstrip("_"): _plain(getattr(value, name)) for name in shown}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}

@@ -50,6 +50,8 @@ def keep(
     settings, erasures = _settings(given, runs), {run.id: run._objects.erasures(run.id) for run in runs}
     result = experiment(*arguments, **options)
     try:
+        if any(run._record.is_blank for run in runs):  # Only its trials show which code a dataset runs.
+            settings = _settings(given, runs, tried=[*map(repo.get, _quoted(repo, result))])
         return result, _store(repo, name, settings, runs, erasures, result)
     except (TineError, OSError) as error:
         warnings.warn(f"the experiment is not kept: {error}", stacklevel=2)
@@ -66,6 +68,11 @@ def _found(runs: Any, repo: Repo) -> list[Run]:
     return []
 
 
+def _quoted(repo: Repo, result: object) -> set[str]:
+    """Return the ids of the stored runs that a result names."""
+    return set(filter(repo._store.has_run, re.findall("[0-9a-f]{64}", json.dumps(document("", result)))))
+
+
 def _store(
     repo: Repo,
     name: str | None,
@@ -78,7 +85,7 @@ def _store(
     results = document(kind, result)
     text = json.dumps(results)
     runs = {run.id: run._record for run in given}
-    runs |= {id_: store.run(id_) for id_ in set(re.findall("[0-9a-f]{64}", text)) - runs.keys() if store.has_run(id_)}
+    runs |= {id_: store.run(id_) for id_ in _quoted(repo, result) - runs.keys()}
     record = experiment_record(kind, name, runs, erasures)
     parts = {"settings": settings, "summary": json.dumps(summarised(results)).encode(), "results": text.encode()}
     if is_forgotten(store, record) or not (id_ := write_experiment(store, record, parts)):
@@ -86,7 +93,7 @@ def _store(
     return Experiment(store, id_)
 
 
-def _settings(given: Mapping[str, Any], runs: Sequence[Run]) -> bytes:
+def _settings(given: Mapping[str, Any], runs: Sequence[Run], tried: Sequence[Run] = ()) -> bytes:
     """Return the settings as JSON, with no credential, since they travel."""
     credentials = Credentials(os.environ, (name for run in runs for name in run.manifest.secrets))
     chosen = {key: _plain(value) for key, value in given.items() if key not in _NO_SETTINGS}
@@ -96,7 +103,7 @@ def _settings(given: Mapping[str, Any], runs: Sequence[Run]) -> bytes:
     scorer = chosen.pop("scorer", [])
     scorers = scorer if isinstance(scorer, list | dict) else [scorer]
     ids = [*dict.fromkeys(run.id for run in runs)]
-    settings = {"runs": ids, "edits": {}, "scorers": scorers, **chosen, "code": _code(runs)}
+    settings = {"runs": ids, "edits": {}, "scorers": scorers, **chosen, "code": _code([*runs, *tried])}
     return credentials.scrub(json.dumps(settings).encode())
 
 

@@ -23,7 +23,7 @@ def detail(result: Result) -> str:
             told = [f"{value(result.expected)} → {value(result.outcome)}"] if result.flipped else []
         return "; ".join(filter(None, [result.reason, *told]))
     step = f"step {result.first_difference}: " if result.first_difference else ""
-    if result.class_ == "outcome-flip" and result.flipped:
+    if result.class_ == "outcome-flip" and result.flipped and not (result.of_dataset and result.reason):
         return f"{step}{value(result.expected)} → {value(result.outcome)}"
     return step + result.reason if result.reason else ""
 
