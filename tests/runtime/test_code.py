@@ -179,6 +179,18 @@ def test_modules_outside_the_working_folder_are_the_recorded_ones(shop, monkeypa
     assert replay.verdict == "exact" and replay.code == run.manifest.code
 
 
+def test_the_projects_own_command_need_not_be_installed(shop, tmp_path, monkeypatch):
+    (script := tmp_path / "env/bin/shop").parent.mkdir(parents=True)
+    script.write_text(f"#!{sys.executable}\nimport agent\n")
+    script.chmod(0o755)
+    with monkeypatch.context() as installed:
+        installed.setenv("PYTHONPATH", str(shop.folder))
+        run, shop.stage.hits = shop.repo.record([script], keep_code=True), []
+    script.unlink()
+    move_on(shop)
+    assert on(shop, run, "recorded").verdict == "exact"
+
+
 def test_todays_module_never_passes_for_the_recorded_one(shop):
     run = shop.record(f"sys.path.insert(0, {str(shop.folder)!r})\n{AGENT}", keep_code=True)
     (shop / "prices.py").write_text("CENTS = 5 + 5\n")
@@ -206,7 +218,7 @@ def test_no_path_leads_out_of_the_scratch_folder(shop, tmp_path):
 def test_other_packages_are_named_with_a_remedy(shop):
     run = shop.record("import yaml\n" + AGENT, keep_code=True)
     assert "pyyaml" in run.manifest.packages and "not as recorded" not in str(on(shop, run, "recorded").notes)
-    older = forged(shop, run, packages={"pyyaml": "5.1", "gone": "2.0", "--index-url": "1"})
+    older = forged(shop, run, packages={"pyyaml": "5.1", "gone": "2.0", "prices": "1", "--index-url": "1"})
     notes = "\n".join(on(shop, older, "recorded", trust=True).notes)
     assert "gone 2.0 → not installed, pyyaml 5.1 → " in notes
     assert "uv pip install --python recorded-env gone==2.0 pyyaml==5.1`" in notes

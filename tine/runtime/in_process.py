@@ -13,7 +13,9 @@ from tine.engine.events import Attached, Exited
 from tine.engine.plan import Plan
 from tine.engine.recorder import Field
 from tine.engine.session import Session
+from tine.objects.model import Checkout
 from tine.runtime import cancellation
+from tine.runtime.code.keep import checkout_of_process
 from tine.runtime.embedded import exit_code_of
 from tine.runtime.launcher import Stream
 from tine.runtime.program import Program
@@ -42,6 +44,9 @@ class InProcessProgram(Program):
 
     def __init__(self, store: Store, body: Callable[[Session], None], enforcement: str) -> None:
         self.folder, self._store, self._body, self._enforcement = Path.cwd(), store, body, enforcement
+
+    def checkout(self) -> Checkout | None:
+        return checkout_of_process(str(self.folder))
 
     def execute(self, plan: Plan, journal: JournalFile, output: Stream) -> RunBuilder:
         with lanes.suppress_capture():

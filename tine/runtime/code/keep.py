@@ -12,7 +12,7 @@ from tine.capture import sources
 from tine.engine import frames, lanes
 from tine.engine.builder import RunBuilder
 from tine.engine.engine import Engine
-from tine.engine.files.base import MAX_CONTENT_BYTES, content_of, is_within
+from tine.engine.files.base import MAX_CONTENT_BYTES, SMALL_FILE_BYTES, content_of, is_within
 from tine.objects.ids import Id, blob_id
 from tine.objects.model import Checkout
 from tine.privacy.files import without_credentials
@@ -20,6 +20,9 @@ from tine.runtime.code.checkout import checkout_of, is_dotenv, used_files
 from tine.store.journal import Journal
 
 _MAX_BYTES_OF_A_RUN = 64 << 20
+_MAX_FIRST_FILES = 128
+
+_first_files: dict[str, bytes] = {}  # A service read these as it started, and a deploy may replace them.
 
 
 @cache
@@ -48,13 +51,14 @@ def close_and_keep(engine: Engine, journal: Journal) -> None:
         project = [str(git.top(Path(engine.folder)) or engine.folder)]
         project += [frames.absolute(name, engine.folder) for name in imports]
         kept, room = {}, _MAX_BYTES_OF_A_RUN
-        for name, hash_ in sorted(used_files(manifest).items(), key=lambda item: item[0] not in manifest.code):
+        for name, hash_ in (manifest.code | used_files(manifest)).items():
             path = frames.absolute(name, engine.folder)
             if name in manifest.code or (any(is_within(path, folder) for folder in project) and not is_dotenv(name)):
                 content = _as_it_was_read(path, hash_)
                 if content is not None and len(content) <= room:
                     room -= len(content)
-                    clean = _searched(path, engine.credentials.known.replaced(content))
+                    search = _searched_module if name in manifest.code else without_credentials
+                    clean = search(path, engine.credentials.known.replaced(content))
                     kept[name] = engine.credentials.scrub(clean)
         for name, id_ in zip(kept, engine.recorder.blobs(*kept.values()), strict=True):
             engine.recorder.describe("kept", id_, name)
@@ -63,14 +67,17 @@ def close_and_keep(engine: Engine, journal: Journal) -> None:
         engine.recorder.flush()
 
 
-_searched = lru_cache(maxsize=1024)(without_credentials)
+_searched_module = lru_cache(maxsize=2048)(without_credentials)  # A service keeps the same ones with each run.
 
 
-@lru_cache(maxsize=1024)
 def _as_it_was_read(path: str, hash_: Id) -> bytes | None:
-    loaded = sources.source_of(path)
+    loaded = sources.source_of(path) or _first_files.get(path)
     content = loaded if loaded is not None and blob_id(loaded) == hash_ else content_of(path, MAX_CONTENT_BYTES)
-    return content if blob_id(content) == hash_ else None
+    if blob_id(content) != hash_:
+        return None
+    if content is not loaded and len(content) < SMALL_FILE_BYTES and len(_first_files) < _MAX_FIRST_FILES:
+        _first_files[path] = content
+    return content
 
 
 @lru_cache(maxsize=1)

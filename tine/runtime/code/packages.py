@@ -33,7 +33,15 @@ def remedy(manifest: Manifest) -> str:
 
 
 def _pins(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """A run from elsewhere must not put an option or an address into a command that the user is told to run."""
+    """A run from elsewhere must not put an option or an address into a command that the user is told to run.
+
+    The project itself is left out, since a registry may have a stranger's package of that name.
+    """
+    own = {"tine", "tine_replay"} | {_module_name(path) for path in manifest.code if path.endswith(".py")}
     for name, version in sorted(manifest.packages.items()):
-        if name != "tine" and re.fullmatch(r"\w[\w.]*", name) and re.fullmatch(r"\d[\w.+!]*", version):
+        if name not in own and re.fullmatch(r"\w[\w.]*", name) and re.fullmatch(r"\d[\w.+!]*", version):
             yield name, version
+
+
+def _module_name(path: str) -> str:
+    return os.path.basename(path.removesuffix("/__init__.py").removesuffix(".py")).lower()

@@ -1,6 +1,7 @@
 """Runs a program on other code than that of the working tree: the recorded code, or that of a commit."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -110,6 +111,14 @@ class EarlierProgram(PythonProgram):
             words[0] = str(self._tree.place(name))
             with suppress(OSError):
                 os.chmod(words[0], 0o755)
+        elif not (self._command or shutil.which(words[0])):  # The project's own command is not installed here.
+            for script, id_ in self._run.kept_code.items():
+                if self._is_recorded and is_installed_script(script) and script.endswith(f"/{os.path.basename(first)}"):
+                    self._tree.write(self._tree.place(script), self._source.blob(id_))
+                    words[:1] = sys.executable, str(self._tree.place(script))
+                    break
+            else:
+                raise CodeError(f"the command {first} is not installed", packages.remedy(self._manifest))
         differing = packages.differences(self._manifest, words[0])
         is_python = os.path.basename(words[0]).startswith("python") and not self._command
         if is_python and len(ours := packages.differences(self._manifest, sys.executable)) < len(differing):
@@ -188,8 +197,9 @@ class EarlierProgram(PythonProgram):
         if self._is_recorded:
             if new := [name for name in now.code if name not in then.code and not is_installed_script(name)]:
                 yield f"the recording did not load {_listed(new)}, so that is not known to be as it was"
+            explained = {*self._scrubbed, *then.before}
             differing = (name for name, hash_ in now.files.items() if then.files.get(name, hash_) != hash_)
-            if changed := [name for name in differing if name not in self._scrubbed and name not in then.before]:
+            if changed := [name for name in differing if not (name in explained or is_dotenv(name))]:
                 yield f"read as it is today, which is not as it was recorded: {_listed(changed)}"
         python = [f"Python {then.python} → {now.python}"] if now.python and now.python != then.python else []
         if self._differing or python:
