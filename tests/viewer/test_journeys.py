@@ -107,6 +107,16 @@ def test_a_strangers_file_replays_only_with_consent(project, support, move_elsew
     assert project.stage.hits == [] and list((project / ".tine").iterdir()) == []
 
 
+def test_a_divergence_shows_the_lines_that_changed(project, view, page):
+    run = project.record("ask('<b>one</b>')", keep_code=True)
+    project.edit("one", "three")
+    page.goto(view().url)
+    page.goto(page.url.split("?")[0].rstrip("/") + f"/runs/{run.id}")
+    page.get_by_role("button", name="Replay").first.click()
+    expect(page.locator("pre del").last).to_have_text("-ask('<b>one</b>')", timeout=60_000)
+    expect(page.locator("pre ins").last).to_have_text("+ask('<b>three</b>')")
+
+
 def test_recorded_markup_stays_text(project, view, page):
     code = "import tine; text = sys.argv[1]; ask(text, text); tine.state(text, {text: text}); tine.outcome(text); print(text); raise ValueError(text)"
     run = project.record(code, HOSTILE, exit_code=1, app=HOSTILE[:40])
