@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from tine.cli import audit, experiment, gc, inspect, interop, pack, record, remote, replay, sign, start, test
+from tine.cli import audit, debug, experiment, gc, inspect, interop, pack, record, remote, replay, sign, start, test
 from tine.cli.context import Sections, complain
 from tine.errors import InputError, TineError
 from tine.version import __version__
@@ -32,7 +32,7 @@ Exit codes:
 
 _SECTIONS = {
     "Start here": [start.init, start.demo, start.completion],
-    "Run an agent": [record.record, replay.replay, replay.check, replay.fork, replay.rerun, record.resume],
+    "Run an agent": [record.record, replay.replay, replay.check, debug.debug, replay.fork, replay.rerun, record.resume],
     "Look": [inspect.log, inspect.stats, inspect.show, inspect.diff, inspect.textconv, inspect.ui, inspect.reflog],
     "Test": [test.promote, test.label, test.gate, test.accept, test.evaluate, test.monitor],
     "Experiment": [experiment.ab, experiment.fuzz, experiment.matrix, experiment.blame, experiment.experiments],

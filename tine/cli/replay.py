@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import tine
-from tine.cli import options, report
+from tine.cli import debug, options, report
 from tine.cli.context import CliContext, TakesCommand, command
 from tine.errors import InputError
 
@@ -43,7 +43,9 @@ def replay(
         return _replay_actions(cli, run, policy, trust=launch["trust"])
     found = cli.repo.get(run)
     private = _attestation_key(cli, attest, key)
-    result = found.replay(**options.launch_arguments(cli, found, launch))
+    arguments = options.launch_arguments(cli, found, launch)
+    # What is attested must be the work of the code alone.
+    result = found.replay(**arguments) if attest else debug.with_breakpoints(cli, found, arguments)
     if result.refusal:
         return cli.fail(result.refusal, report.documents.replay(found, result))
     lines = list(report.verdicts.replay(result))

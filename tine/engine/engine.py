@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from msgspec import structs, to_builtins
@@ -83,6 +84,8 @@ class Debugger(Protocol):
     def raised(self, error: BaseException, summary: str) -> None: ...
 
     def stopped(self, stopped: Stopped) -> None: ...
+
+    def breakpoint(self, frame: FrameType) -> None: ...
 
 
 class Engine:

@@ -117,7 +117,7 @@ class Onlooker(Lane):
 
     @property
     def is_answered(self) -> bool:
-        return False
+        return True  # Each call must come to the engine, which blocks it.
 
     def spawn(self, function: Any) -> Lane:
         if not hasattr(function, "cr_code"):  # It could outlast the prompt.
@@ -248,6 +248,8 @@ class locked:
 
     def __enter__(self) -> None:
         _thread.locks += 1
+        if type(_lane.get()) is Onlooker:  # The holder may be another thread that has stopped for the debugger.
+            self._lock = RLock()
         try:
             self._lock.acquire()
         except KeyboardInterrupt:

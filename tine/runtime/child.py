@@ -32,6 +32,7 @@ from tine.objects.codec import escape_surrogates
 from tine.objects.model import Gap
 from tine.runtime import kernel
 from tine.runtime.code.keep import close_and_keep
+from tine.runtime.debugger import breakpoints
 from tine.runtime.successor import follow_exec, take_over
 from tine.runtime.workers import end_with_parent, follow_workers
 from tine.store.journal import JournalFile
@@ -56,14 +57,16 @@ def attach(scratch: str, boot_folder: str) -> None:
         _cover_worker(plan, journal)
         return follow_workers(_cover_worker, hash_seed)
     if plan.debugging:
-        from tine.runtime.debugger import clock, stops
+        from tine.runtime.debugger import attaching, clock
 
         clock.install()  # It goes beneath the clock's boundary.
     engine = _start_engine(plan, journal, halt)
     engine.recorder.describe("hash_seed", hash_seed)
     engine.recorder.append(Attached(_confine(engine) if plan.mode in ("replay", "rerun") else ""))
     if plan.debugging:  # A debugger's threads must inherit the sandbox.
-        stops.attach(engine, plan.debugging, halt)
+        attaching.attach(engine, plan.debugging, halt)
+    if plan.mode == "replay":
+        breakpoints.take_over()
     native_writes = Session(engine.main).part(NativeWrites)
     if plan.mode == "record":
         native_writes.watch()
@@ -113,6 +116,8 @@ def _cover_worker(plan: Plan, journal: JournalFile | None = None) -> None:
     engine = _start_engine(plan, journal or JournalFile.join(Path(plan.journal)), halt_all)
     if plan.run:
         end_with_parent(halt)
+    if plan.mode == "replay":
+        breakpoints.take_over()
     if plan.mode == "rerun":  # A replay's worker has inherited the sandbox.
         _confine(engine)
     at_exit(engine, lambda status=None: engine.close())

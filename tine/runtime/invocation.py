@@ -30,7 +30,8 @@ class Invocation:
         """`launch` gives the arguments with which Python makes this call again."""
         lane, outer = lanes.current(), Engine.current()
         if lane and outer and outer.plan.run:
-            self.engine = outer if not lane.is_recorded and outer.recorded.begins == begins else None
+            is_awaited = not (lane.is_recorded or lanes.is_onlooker()) and outer.recorded.begins == begins
+            self.engine = outer if is_awaited else None
             return
         if lanes.suppression() or (outer and (outer.main is not lanes.process_lane() or not scope.process_options)):
             return  # Within a tool, another entry or a launched run, this call is part of that.

@@ -412,6 +412,8 @@ class FileTracker(Part):
         self._files.housekeeping.compare()
 
     def _before_writing(self, write: Write) -> None:
+        if lanes.is_onlooker():
+            lanes.block(f"a change to {write.path}")
         if self._files.is_scratch(write.path):
             self.temporary.changed(write.path)
         elif lanes.around_tool():

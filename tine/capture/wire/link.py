@@ -39,7 +39,7 @@ listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # The sockets that this pro
 def session_for(address: Any) -> Session | None:
     """Return the session that is to record a connection to this address. Without one, the guard reports it."""
     session = current_answered()
-    if session is None or session.has_first_rules or not isinstance(address, tuple | str):
+    if session is None or session.has_first_rules or lanes.is_onlooker() or not isinstance(address, tuple | str):
         return None
     # The program's own server would wait in vain for a connection that is served.
     for sock in (sock for listener in list(listeners) for sock in getattr(listener, "sockets", [listener])):
@@ -242,6 +242,8 @@ class Link(ABC):
         self.flush()
 
     def send(self, data: bytes) -> None:
+        if lanes.is_onlooker():
+            lanes.block("a send on the program's connection")
         if self._answer and current():
             self.give_up("a send during an HTTP answer")
         if self._owed:

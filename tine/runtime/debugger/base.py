@@ -24,18 +24,25 @@ class Debugger(ABC):
         self.channel = Channel(wish.channel)
         self.at, self.at_failure = wish.at, wish.at_failure
         self.begun: list[int] = []  # The program has asked for these steps, in this order.
-        self._shown: int | None = None
+        self.changes: list[str] = []  # Someone has assigned to these, and the run does not know yet.
+        self._shown: BaseException | None = None
+        self._has_reached = self.at is None
+
+    @property
+    def is_on_its_way(self) -> bool:
+        """Whether it has yet to reach the step for which it was started. No breakpoint holds it up meanwhile."""
+        return not self._has_reached
 
     def before_step(self, n: int, name: str, lane: Lane) -> None:
         if n == self.at:
-            self.at = None
+            self.at, self._has_reached = None, True
             self.channel.send(Reached())
             self.at_step(n, name, stack.of_lane(lane, sys._getframe()))
         self.begun.append(n)
 
     def raised(self, error: BaseException, summary: str) -> None:
-        if self.at_failure and error.__traceback__ and id(error) != self._shown:
-            self._shown = id(error)
+        if self.at_failure and error.__traceback__ and error is not self._shown:
+            self._shown = error
             self.at_failed(f"uncaught {summary}", stack.of_error(error), error)
 
     def stopped(self, stopped: Stopped) -> None:
@@ -45,11 +52,20 @@ class Debugger(ABC):
             where = f" at step {stopped.step}" if stopped.step else ""
             self.at_failed(f"{stopped.verdict}{where}: {stopped.reason}", stack.of_lane(lane, sys._getframe()), None)
 
+    def breakpoint(self, frame: FrameType) -> None:
+        if not (self.is_on_its_way or lanes.is_onlooker()):
+            self.at_breakpoint(frame)
+
+    def report_changes(self) -> None:
+        """A replay that a person has steered says nothing of the code alone, so it cannot be exact."""
+        while self.changes and not lanes.is_onlooker():
+            self.engine.uncompared(f"the code alone, since {self.changes.pop(0)} was changed in the debugger")
+
     @abstractmethod
     def at_step(self, n: int, name: str, frames: Stack) -> None: ...
 
     @abstractmethod
     def at_failed(self, why: str, frames: Stack, error: BaseException | None) -> None: ...
 
-    def at_breakpoint(self, frame: FrameType) -> None:  # noqa: B027
-        """The program has called `breakpoint()`."""
+    @abstractmethod
+    def at_breakpoint(self, frame: FrameType) -> None: ...

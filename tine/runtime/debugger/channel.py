@@ -7,6 +7,8 @@ import msgspec
 
 from tine.objects.codec import Value
 
+LOOPBACK = "127.0.0.1"  # An editor reaches a replay only here.
+
 _read, _write = os.read, os.write  # They are taken before any interceptor replaces them.
 
 

@@ -1,5 +1,6 @@
 """Keeps what is typed at a debugger's prompt apart from the program, the record and the world."""
 
+import ast
 import random
 import sys
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from tine.runtime.debugger import clock
 
 _ACTS = {
     *(f"os.{name}" for name in ("mkdir", "remove", "rename", "rmdir", "link", "symlink", "truncate")),
-    *(f"os.{name}" for name in ("chmod", "chown", "utime", "system", "exec", "fork", "posix_spawn", "kill", "killpg")),
-    *("subprocess.Popen", "socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"),
+    *(f"os.{name}" for name in ("chmod", "chown", "utime")),
+    *("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"),
 }
 
 
@@ -36,12 +37,25 @@ def block_acts() -> None:
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _ACTS and lanes.is_onlooker():
             lanes.block(event)
+        if event == "builtins.input" and lanes.is_onlooker() and not isinstance(sys.stdin, Switch):
+            lanes.block("a read of the recorded input")
         if event == "open" and lanes.is_onlooker():
             path, _, flags = arguments
             if flags & WRITING and not (isinstance(path, int) or is_device(str(path))):
                 lanes.block(f"a change to {path}")
 
     sys.addaudithook(audit)
+
+
+def assigned(source: str) -> list[str]:
+    """Return the names, attributes and items that a typed line assigns or deletes."""
+    try:
+        nodes = list(ast.walk(ast.parse(source.strip())))
+    except (SyntaxError, ValueError):
+        return []
+    of_loops = {id(part) for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)}
+    targets = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Subscript))
+    return [ast.unparse(node) for node in targets if not (isinstance(node.ctx, ast.Load) or id(node) in of_loops)]
 
 
 class Switch:

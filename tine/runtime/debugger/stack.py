@@ -16,9 +16,13 @@ Stack = list[tuple[FrameType, int]]  # Each frame has its line, and the outermos
 _PLUMBING = ("tine.capture", "tine.engine", "tine.runtime")
 
 
+def running(innermost: FrameType) -> Stack:
+    return [*walk_stack(innermost)][::-1]
+
+
 def of_lane(lane: Lane | None, innermost: FrameType) -> Stack:
     """Return the running frames. The tasks and threads that started this one stand in as its callers."""
-    stack = [*walk_stack(innermost)][::-1]
+    stack = running(innermost)
     task, thread = lanes.running_task(), threading.get_ident()
     first = getattr(task and task.get_coro(), "cr_frame", None)
     cut = next((n for n, (frame, _) in enumerate(stack) if frame is first), 0)
@@ -26,7 +30,7 @@ def of_lane(lane: Lane | None, innermost: FrameType) -> Stack:
     while lane and lane.parent:
         (started_in, reference), lane = lane.starter, lane.parent
         if started_in != thread and (top := sys._current_frames().get(thread := started_in)):
-            around_loop = [*walk_stack(top)][::-1]
+            around_loop = running(top)
         if starter := reference and reference():
             stack = [*_awaiting(starter.get_coro()), *stack]
     return _shown([*dict.fromkeys([*around_loop, *stack])])
@@ -45,10 +49,20 @@ def is_plumbing(frame: FrameType) -> bool:
     return name.startswith(_PLUMBING) or (name == "__main__" and not is_own(frame))
 
 
+def serves_tine(frame: FrameType) -> bool:
+    """Return whether the running frame is tine's, or is of Python's own library and was called by tine."""
+    while frames.package_of(frame) in sys.stdlib_module_names and frame.f_back:
+        frame = frame.f_back
+    return bool(lanes.suppression()) or frames.package_of(frame) == "tine"
+
+
+def focus(stack: Stack) -> int:
+    """Return the place of the program's innermost frame. A native agent may have none, and then its loop is shown."""
+    return max((n for n, (frame, _) in enumerate(stack) if is_own(frame)), default=len(stack) - 1)
+
+
 def _shown(stack: Stack) -> Stack:
-    """End at the program's innermost frame. A native agent may have none, and then its loop is shown."""
-    own = [n for n, (frame, _) in enumerate(stack) if is_own(frame)]
-    return [each for each in stack[: own[-1] + 1 if own else None] if not is_plumbing(each[0])] or stack
+    return [each for each in stack if not is_plumbing(each[0])] or stack
 
 
 def _awaiting(awaited: Any) -> Iterator[tuple[FrameType, int]]:

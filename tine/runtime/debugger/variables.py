@@ -34,6 +34,9 @@ class Reader(Debugger):
         self.channel.send(seen)
         self.halt()
 
+    def at_breakpoint(self, frame: FrameType) -> None:
+        pass
+
 
 def _described(engine: Engine, stack: Stack) -> list[Frame]:
     """Describe the program's own frames, the innermost first."""
