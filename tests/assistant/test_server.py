@@ -69,6 +69,8 @@ async def test_from_a_planted_bug_to_a_green_gate(project):
         red = await ask("gate", runs=["golden"])
         assert "\nfailed: 1 diverged" in red and "1998 → 998001" in red and "agent.py:" in red
         assert "diverged at step 2" in await ask("replay", run="golden/kettles.tine")
+        inside = await ask("variables", run="golden/kettles.tine", step=2)
+        assert re.search(r"refund at agent.py:\d+\n  price = 999\n  count = 2\n  cents = 998001\n", inside)
         project.edit("price ** count", "price * count")
         assert "exact" in await ask("replay", run="golden/kettles.tine")
         assert "\npassed: 1 identical" in await ask("gate", runs=["golden"])
@@ -92,7 +94,7 @@ async def test_what_is_offered(project):
         assert "no run here yet (hint: record one" in await ask("show", fails=True)
         assert (await ask.client.call_tool("rerun", {})).is_error
     reading = {name for name, tool in paid.items() if tool.annotations.read_only_hint}
-    assert reading == {"log", "show", "diff", "replay", "gate", "more"} == tools.keys() - {"fork"}
+    assert reading == {"log", "show", "diff", "replay", "variables", "gate", "more"} == tools.keys() - {"fork"}
     assert paid.keys() - tools.keys() == {"rerun"} and paid["rerun"].annotations.open_world_hint
     assert all(tool.description and tool.annotations.destructive_hint is False for tool in paid.values())
     arguments = {name for tool in paid.values() for name in tool.input_schema["properties"]}
@@ -123,6 +125,7 @@ async def test_errors_have_hints_and_no_run_gets_consent(project, move_elsewhere
         fork = await ask.fork(run="run.tine", at=1, system="Be brief.")
         for tool, run in (("replay", "run.tine"), ("replay", fork), ("rerun", "run.tine"), ("rerun", fork)):
             assert "was not recorded here" in await ask(tool, run=run, fails=True)
+        assert "was not recorded here" in await ask("variables", run="run.tine", step=1, fails=True)
         assert "\nfailed: 1 ineligible" in await ask("gate", runs=["run.tine"])
         assert "takes no trust (hint: it takes run" in await ask("replay", run="run.tine", trust=True, fails=True)
         assert "takes no command" in await ask("replay", run="run.tine", command=["python", "agent.py"], fails=True)
@@ -165,6 +168,17 @@ async def test_a_cancelled_rerun_is_not_free(project):
         waiting.cancel()
         refusal = await ask("rerun", run=fork, fails=True)
         assert "used up" in refusal and "spent unknown" in refusal
+    assert len(project.stage.hits) == 1
+
+
+@pytest.mark.asyncio
+async def test_a_rerun_that_ends_in_an_error_is_charged(project):
+    project.record(REFUNDS)
+    project.edit("refund(999, 2)", 'post("/v1/chat/completions", {"model": "gpt-4o", "messages": 7})')
+    async with assistant(*LIVE, 1.5 * ONE_CALL) as ask:
+        fork = await ask.fork(at=1, system="Be brief.")
+        assert "is unknown" in await ask("rerun", run=fork, fails=True)
+        assert "over budget" in await ask("rerun", run=fork, fails=True)
     assert len(project.stage.hits) == 1
 
 

@@ -46,7 +46,7 @@ def mcp(repo: Repo | None = None, *, allow_live: bool = False, max_cost: float |
     if allow_live and budget is None:
         raise InputError("--allow-live needs a budget", "add --max-cost USD, which is for all reruns together")
     tools, server = Tools(repo or open(given.store), given, budget or 0), _Server()
-    for tool in (tools.log, tools.show, tools.diff, tools.replay, tools.gate):
+    for tool in (tools.log, tools.show, tools.diff, tools.replay, tools.variables, tools.gate):
         server.offer(tool, _READS)
     server.offer(tools.fork, _ADDS)
     if allow_live:

@@ -12,6 +12,7 @@ from msgspec import UNSET
 from pydantic import Field, PositiveInt
 
 from tine.api import Repo, RerunError, Run, diff
+from tine.api.debugging import variables_at
 from tine.errors import RefusedError, TineError
 from tine.experiments.budget import SharedBudget, Spending
 from tine.experiments.gate import gate
@@ -83,6 +84,13 @@ class Tools:
         if result.refusal:
             raise result.refusal
         return verdicts.replay(result)
+
+    def variables(self, step: int, run: RunName = "HEAD", timeout: Seconds = 600) -> Lines:
+        """Replay to just before a step, and list the variables in the program's own frames, the innermost first.
+
+        It runs the working tree's code, offline. The step may be the one at which a replay diverges.
+        """
+        return verdicts.frames(variables_at(self._get(run), step, timeout=timeout))
 
     def fork(
         self,

@@ -13,6 +13,7 @@ from tine.report.text import bold, changes, counted, dim, dollars, labelled, one
 
 if TYPE_CHECKING:
     from tine.engine.divergence import Divergence
+    from tine.runtime.debugger.channel import Frame
 
 _OPS = {"same": ("=", None), "changed": ("~", "yellow"), "added": ("+", "green"), "removed": ("-", "red")}
 
@@ -60,6 +61,14 @@ def divergence(found: "Divergence", verdict: str = "diverged") -> Iterator[str]:
         yield labelled("after", ", ".join(f"{n} {one_line(name, 60)}" for n, name in found.recent))
     if found.hint:
         yield labelled("hint", one_line(found.hint))
+
+
+def frames(found: "Sequence[Frame]") -> Iterator[str]:
+    for frame in found:
+        yield f"{bold(one_line(frame.function))} at {one_line(frame.file)}:{frame.line}"
+        yield from (one_line(f"  {name} = {shown}") for name, shown in frame.variables.items())
+    if not found:
+        yield "None of the program's own code is running at that step."
 
 
 def _effects(effects: Sequence[Step]) -> Iterator[str]:
