@@ -81,8 +81,9 @@ async def test_from_a_planted_bug_to_a_green_gate(project):
 async def test_an_edit_that_breaks_the_program_is_explained(project):
     project.record(REFUNDS)
     async with assistant() as ask:
+        assert "choose a step" in await ask("variables", fails=True)
         project.edit("price * count", "price * cuont")
-        assert "NameError" in await ask("replay")
+        assert "NameError" in await ask("replay") and "price = 999" in await ask("variables")
         project.edit("cuont", "")
         assert "SyntaxError" in await ask("replay")
 

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,12 +19,20 @@ from tine.runtime.debugger.channel import LOOPBACK, Frame
 from tine.runtime.debugger.host import Console, Host
 
 
-def variables_at(run: Run, n: int, *, trust: bool = False, timeout: float | None = 300) -> Sequence[Frame]:
-    """Replay to just before step `n`, and return the program's own frames there, the innermost first."""
+def variables_at(run: Run, n: int | None, *, trust: bool = False, timeout: float | None = 300) -> Sequence[Frame]:
+    """Replay to just before step `n`, and return the program's own frames there, the innermost first.
+
+    Without `n`, it stops at the uncaught exception or the first divergence.
+    """
     _check(run, n)
     host = Host()
-    replay = _replay(run, host, Debugging("variables", n), trust=trust, timeout=timeout)
+    replay = _replay(run, host, Debugging("variables", n, at_failure=n is None), trust=trust, timeout=timeout)
     if host.frames is None:
+        if n is None:
+            raise replay.refusal or RefusedError("no exception or divergence stops the program", "choose a step")
+        if replay.divergence and replay.divergence.step == n:  # The program may ask for something else in its place.
+            with suppress(RefusedError):
+                return variables_at(run, None, trust=trust, timeout=timeout)
         why = replay.divergence.reason if replay.divergence else "the program did not ask for it"
         raise replay.refusal or RefusedError(f"the replay did not reach step {n}: {why}", "choose an earlier step")
     return host.frames

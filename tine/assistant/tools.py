@@ -85,10 +85,10 @@ class Tools:
             raise result.refusal
         return verdicts.replay(result)
 
-    def variables(self, step: int, run: RunName = "HEAD", timeout: Seconds = 600) -> Lines:
+    def variables(self, run: RunName = "HEAD", step: int | None = None, timeout: Seconds = 600) -> Lines:
         """Replay to just before a step, and list the variables in the program's own frames, the innermost first.
 
-        It runs the working tree's code, offline. The step may be the one at which a replay diverges.
+        It runs the working tree's code, offline. Without `step`, it stops at the uncaught exception or the divergence.
         """
         return verdicts.frames(variables_at(self._get(run), step, timeout=timeout))
 
