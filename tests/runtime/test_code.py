@@ -89,6 +89,13 @@ def test_git_gives_the_recorded_code_or_any_other(shop):
             run.replay(code=wrong)
 
 
+def test_the_debugger_shows_the_recorded_code(shop):
+    shop.record(keep_code=True)
+    move_on(shop)
+    shown = shop.tine("debug", "--code", "recorded", input="p f'{prices.CENTS} cents'\ncontinue\n").stdout
+    assert "'10 cents'" in shown and "exact" in shown
+
+
 def test_a_dirty_run_names_what_git_cannot_give(shop):
     head = commit()
     move_on(shop)
