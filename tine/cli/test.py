@@ -11,7 +11,6 @@ from tine.cli import options, report, runner, values
 from tine.cli.context import CliContext, TakesCommand, command
 from tine.cli.runner import ExperimentRunner
 from tine.errors import InputError
-from tine.objects.ids import short
 
 
 @command()
@@ -45,6 +44,7 @@ def label(cli: CliContext, words: tuple[str, ...]) -> None:
     Example:
       tine label run.tine outcome=refunded disputed=true
     """
+    from tine.objects.ids import short
     from tine.store.retention import PROMOTED
 
     run, pairs = ("HEAD", words) if "=" in words[0] else (words[0], words[1:])
