@@ -275,3 +275,11 @@ def serve():
     move_on(shop)
     assert run.manifest.checkout.commit == head
     assert on(shop, run, "recorded").verdict == "exact" and run.replay().verdict == "diverged"
+
+
+def test_every_document_of_a_run_with_a_commit_and_kept_code_is_json(shop):
+    head = commit()
+    shop.tine("record", "--keep-code", "--", "python", "agent.py")
+    manifest = shop.json("show")["manifest"]
+    assert manifest["checkout"]["commit"] == head and manifest["layout"]["imports"]
+    assert all(shop.json(verb) for verb in ("log", "audit", "verify", "replay"))

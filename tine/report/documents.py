@@ -12,6 +12,7 @@ from tine.api.browse import outcome_label
 from tine.api.results import Check
 from tine.api.step import total_cost
 from tine.history.changes import Change
+from tine.objects.codec import Value
 from tine.objects.model import usage_fields
 from tine.providers.base import beside_text
 from tine.providers.wire import decode_json
@@ -72,12 +73,15 @@ def forked(run: Run) -> Json:
     return entry(run) | {"edits": [asdict(edit) for edit in run.edits]}
 
 
+def _with_defaults(value: Any) -> Any:
+    """Return a stored value as plain data, with the fields that storage leaves out."""
+    value = fields_of(value) if isinstance(value, Value) else value
+    if isinstance(value, dict):
+        return {name: _with_defaults(item) for name, item in value.items()}
+    return [*map(_with_defaults, value)] if isinstance(value, list | tuple) else value
+
+
 def show(run: Run) -> Json:
-    manifest = fields_of(run.manifest)
-    for name in ("before", "found"):
-        manifest[name] = {path: fields_of(file) for path, file in manifest[name].items()}
-    for name in ("harness", "declared", "warm"):
-        manifest[name] = manifest[name] and fields_of(manifest[name])
     return forked(run) | {
         "root": run.root,
         "steps": [step(each) for each in run.steps],
@@ -85,7 +89,7 @@ def show(run: Run) -> Json:
         "cost": run.cost,
         "coverage": coverage(run),
         "outcome": asdict(run.outcome),
-        "manifest": manifest,
+        "manifest": _with_defaults(run.manifest),
         "experiments": [{"id": each.id, "name": each.name, "kind": each.kind} for each in run.experiments],
     }
 
