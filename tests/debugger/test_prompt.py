@@ -257,3 +257,14 @@ def test_the_recorded_code_is_debugged(project):
     commands = [f"break {FIRST_LINE + 4}", "back", "continue", "p total", "continue"]
     shown = debug(project, commands, "--code", "recorded", "--at", 2)
     assert answers(shown) == ["60"] and "exact" in shown
+
+
+def test_each_step_of_threads_that_print(project):
+    project.record("""
+        from concurrent.futures import ThreadPoolExecutor, as_completed
+        with ThreadPoolExecutor(4) as pool:
+            for future in as_completed([pool.submit(post, "/pay", n) for n in range(12)]):
+                print(future.result())
+    """)
+    shown = debug(project, ["where", "print('aside')", "forward"] * 12 + ["continue"], "--at", 1)
+    assert len(set(re.findall(r"before step (\d+)", shown))) > 8 and "exact" in shown

@@ -59,8 +59,9 @@ class Lane:
         self.ended = self.is_own = False
         self._started_at: str | None = parent.site() if parent else None
         self._spawned: Counter[str] = Counter()
-        task = running_task() if parent else None
-        self.starter = threading.get_ident(), task and ref(task)  # A debugger looks there for the callers.
+        # A debugger looks in these two for the code that waits for a call.
+        self.started_in = threading.get_ident()
+        self.weak_task: Callable[[], Any] | None = None
 
     @property
     def is_answered(self) -> bool:
@@ -89,7 +90,8 @@ class Lane:
             self.owner.offspring.append(self)
 
     def adopt_running_task(self) -> None:
-        self.task = id(running_task())
+        task = running_task()
+        self.task, self.weak_task = id(task), task and ref(task)
 
     def finished(self, step: Id, parents: frozenset[Id]) -> None:
         self.add_tip(step, parents)
@@ -204,7 +206,7 @@ def running_task() -> Any:
 
 
 def name_task(task: Any, lane: Lane) -> None:
-    _new_tasks[task] = lane
+    _new_tasks[task], lane.weak_task = lane, ref(task)
     if lane.is_own:
         lane.will_tell_its_end()
         task.add_done_callback(lambda _: setattr(lane, "ended", True))

@@ -15,6 +15,8 @@ from tine.runtime.debugger import stack
 from tine.runtime.debugger.channel import Channel, Reached
 from tine.runtime.debugger.stack import Stack
 
+NEXT = 0  # This stands for the step that any lane asks for next.
+
 
 class Debugger(ABC):
     """The engine tells it of each step and of a failure."""
@@ -34,7 +36,7 @@ class Debugger(ABC):
         return not self._has_reached
 
     def before_step(self, n: int, name: str, lane: Lane) -> None:
-        if n == self.at:
+        if self.at in (n, NEXT):
             self.at, self._has_reached = None, True
             self.channel.send(Reached())
             self.at_step(n, name, stack.of_lane(lane, sys._getframe()))

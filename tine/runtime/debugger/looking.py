@@ -68,11 +68,19 @@ class Switch:
         return getattr(self._streams[lanes.is_onlooker()], name)
 
 
+_switches: dict[tuple[int, int], Switch] = {}
+
+
+def _switch(of_program: Any, of_onlooker: Any) -> Switch:
+    """Keep it for good. `print` holds no reference to `sys.stdout`, and another thread may be waiting inside it."""
+    return _switches.setdefault((id(of_program), id(of_onlooker)), Switch(of_program, of_onlooker))
+
+
 @contextmanager
 def streams(stdin: Any, stdout: Any) -> Iterator[None]:
     """Give an onlooker these streams."""
     before = sys.stdin, sys.stdout
-    sys.stdin, sys.stdout = switches = Switch(sys.stdin, stdin), Switch(sys.stdout, stdout)
+    sys.stdin, sys.stdout = switches = _switch(sys.stdin, stdin), _switch(sys.stdout, stdout)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from tine.engine import lanes
 from tine.engine.frames import absolute, relative
 from tine.objects.codec import escape_surrogates
 from tine.runtime.debugger import stack
-from tine.runtime.debugger.base import Debugger
+from tine.runtime.debugger.base import NEXT, Debugger
 from tine.runtime.debugger.channel import Ask, Channel, Left, Say, Typed
 from tine.runtime.debugger.looking import assigned, looking, streams
 from tine.runtime.debugger.stack import Stack
@@ -87,11 +87,11 @@ class Shell(pdb.Pdb):
     def do_forward(self, arg: str) -> bool:
         """forward
         Go on to just before the next step."""
-        ahead = (n for n in self._steps() if n not in self._debugger.begun and n > (self._step or 0))
-        if self._has_failed or (n := next(ahead, None)) is None:
+        if self._has_failed or {*self._steps()} <= {*self._debugger.begun, self._step}:
             self.error("there is no later step; `continue` runs to the end")
             return False
-        return self.do_goto(str(n))
+        self._debugger.at = NEXT
+        return bool(self.do_continue(""))
 
     def do_back(self, arg: str) -> bool:
         """back
@@ -194,7 +194,7 @@ class Shell(pdb.Pdb):
     # tine's own frames stay out of sight
 
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[Stack, int]:
-        frames = self._frames or [each for each in super().get_stack(f, t)[0] if not stack.is_plumbing(each[0])]
+        frames = self._frames or stack.shown(super().get_stack(f, t)[0])
         return frames, next((n for n, (frame, _) in enumerate(frames) if frame is f), len(frames) - 1)
 
     def stop_here(self, frame: FrameType) -> bool:

@@ -27,17 +27,17 @@ def of_lane(lane: Lane | None, innermost: FrameType) -> Stack:
     first = getattr(task and task.get_coro(), "cr_frame", None)
     cut = next((n for n, (frame, _) in enumerate(stack) if frame is first), 0)
     around_loop, stack = stack[:cut], stack[cut:]
-    while lane and lane.parent:
-        (started_in, reference), lane = lane.starter, lane.parent
-        if started_in != thread and (top := sys._current_frames().get(thread := started_in)):
+    while lane:
+        if (waiting := lane.weak_task and lane.weak_task()) and waiting is not task:
+            stack = [*_awaiting(waiting.get_coro()), *stack]
+        if lane.started_in != thread and (top := sys._current_frames().get(thread := lane.started_in)):
             around_loop = running(top)
-        if starter := reference and reference():
-            stack = [*_awaiting(starter.get_coro()), *stack]
-    return _shown([*dict.fromkeys([*around_loop, *stack])])
+        lane = lane.parent
+    return shown([*dict.fromkeys([*around_loop, *stack])])
 
 
 def of_error(error: BaseException) -> Stack:
-    return _shown([*walk_tb(error.__traceback__)])
+    return shown([*walk_tb(error.__traceback__)])
 
 
 def is_own(frame: FrameType) -> bool:
@@ -61,8 +61,10 @@ def focus(stack: Stack) -> int:
     return max((n for n, (frame, _) in enumerate(stack) if is_own(frame)), default=len(stack) - 1)
 
 
-def _shown(stack: Stack) -> Stack:
-    return [each for each in stack if not is_plumbing(each[0])] or stack
+def shown(stack: Stack) -> Stack:
+    """Keep the program's own frames, and those of the libraries that the innermost of them has called."""
+    last = max((n for n, (frame, _) in enumerate(stack) if is_own(frame)), default=-1)
+    return [each for n, each in enumerate(stack) if is_own(each[0]) or (n > last and not is_plumbing(each[0]))] or stack
 
 
 def _awaiting(awaited: Any) -> Iterator[tuple[FrameType, int]]:
