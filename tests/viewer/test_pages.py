@@ -177,4 +177,4 @@ def test_every_import_of_the_corpus_has_a_page(project):
     found = project.repo.import_files(*(CORPUS / kind for kind in ("cassettes", "trajectories", "otlp", "opentine")))
     assert len(found.runs) > 10
     for run in found.runs:
-        assert tine.html(run).count('class="sheet') == len(run) + 2
+        assert tine.html(run).count('class="sheet') == len(run) + 3

@@ -71,6 +71,13 @@ def outcome_label(run: Run) -> str:
     return run._objects.text(run._record.outcome.label)
 
 
+def turns(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs that make up a conversation: no fork, rerun or judge, and a resume in place of its parent."""
+    found = [run for run in runs if (run.resumed or not run.parent) and run.app != "judge"]
+    resumed = {run.parent for run in found}
+    return [run for run in found if run.id not in resumed]
+
+
 def step_describer(run: Run) -> StepDescriber:
     """Return what describes single steps as an audit does, without verifying the run."""
     return StepDescriber(run._objects, run._record)

@@ -78,12 +78,12 @@ def owned(cli: CliContext, names: Sequence[str], owner: dict[str, Any]) -> "list
 
 def recordings(cli: CliContext, owner: dict[str, Any], run: str, **flags: object) -> "list[tine.Run]":
     """As `owned`, without forks and reruns. It refuses RUN, and the `flags` that are about one run."""
+    from tine.api.browse import turns
+
     if run != "HEAD" or any(value is not None for value in flags.values()):
         others = " or ".join(["RUN", *(f"--{name}" for name in flags)])
         raise InputError(f"--session, --user and --tag cannot be given with {others}", "name one run by its id")
-    found = [each for each in owned(cli, (), owner) if (each.resumed or not each.parent) and each.app != "judge"]
-    resumed = {each.parent for each in found}
-    return _unless_none([each for each in found if each.id not in resumed], owner)
+    return _unless_none(turns(owned(cli, (), owner)), owner)
 
 
 def _unless_none(found: "list[tine.Run]", owner: dict[str, Any]) -> "list[tine.Run]":

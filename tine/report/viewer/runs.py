@@ -67,7 +67,7 @@ def list_page(site: Site, found: Sequence[Run], **values: Any) -> str:
 
 
 def run_page(site: Site, run: Run, at: int | str | None = None, **more: Any) -> str:
-    """`at` is a step's number, "start" or "end"."""
+    """`at` is a step's number, "transcript", "start" or "end"."""
     if at is None:
         first = next((step.n for step in run.steps if step.kind == "model"), 1)
         at = "end" if run.status == "failed" else first if len(run) else "start"
@@ -92,7 +92,8 @@ def comparison(diff: Diff, limit: int | None = None) -> dict[str, Any]:
             break
     pairs = (Pair(step, side(diff.a, step.a), side(diff.b, step.b)) for step in steps)
     groups = [(same, list(group)) for same, group in groupby(pairs, lambda pair: pair.step.op == "same")]
-    return {"diff": diff, "groups": groups, "more": limit and any(islice(rest, 1)) and 4 * limit, "short": SHORT}
+    more, readers = limit and any(islice(rest, 1)) and 4 * limit, (StepReader(diff.a), StepReader(diff.b))
+    return {"diff": diff, "groups": groups, "more": more, "short": SHORT, "readers": readers}
 
 
 def diff_page(site: Site, diff: Diff, limit: int | None = None, notes: Sequence[str] = ()) -> str:

@@ -16,6 +16,7 @@ from tine.history.contents import plain_json
 from tine.providers.parts import described
 from tine.report import pages
 from tine.report.text import counted, dollars, one_line, tokens, value
+from tine.report.viewer import markup, tools, transcript
 
 _WIDTH = 100
 
@@ -47,9 +48,13 @@ def policy(served: bool) -> str:
     return "; ".join([*rules, *(["connect-src 'self'", "form-action 'self'"] if served else ["form-action 'none'"])])
 
 
+def _parsed(data: Any) -> Any:
+    return plain_json(data.encode(errors="replace")) if isinstance(data, str) and data[:1] in "[{" else data
+
+
 def pretty(data: Any) -> str:
     """Indent JSON, even if it came as text."""
-    parsed = plain_json(data.encode(errors="replace")) if isinstance(data, str) and data[:1] in "[{" else data
+    parsed = _parsed(data)
     return parsed if isinstance(parsed, str) else _laid_out(parsed, "")
 
 
@@ -86,17 +91,25 @@ def _command(run: Run) -> str:
     return shlex.join([program.rpartition("/")[2], *words]) if program else "no command"
 
 
-_FILTERS: dict[str, Callable[..., str]] = {
+_FILTERS: dict[str, Callable[..., Any]] = {
+    "as_text": lambda data: data if isinstance(data, str) else pretty(data),
     "attachment": described,
     "brief": lambda data, width=120: one_line(" ".join(value(data)[: 4 * width].split()), width),
     "command": _command,
     "counted": counted,
     "dollars": dollars,
     "duration": _duration,
+    "for_clipboard": markup.for_clipboard,
+    "holds_lines": markup.holds_lines,
     "number": lambda n: "unknown" if n is None else f"{n:,}",
+    "parsed": _parsed,
+    "passages": transcript.passages,
     "pretty": pretty,
+    "provider_calls": tools.provider_calls,
+    "rendered": markup.rendered,
     "shell": shlex.join,
     "short": lambda id_: id_[:12],
     "tokens": tokens,
+    "unix_lines": markup.unix_lines,
     "when": _when,
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from tine.api import Run, Step
@@ -20,9 +20,11 @@ from tine.providers.base import Message
 from tine.providers.wire import mapping
 from tine.report.runs import columns
 from tine.report.text import value
+from tine.report.viewer import tools
 
 SHORT = 200  # For a run of more steps, a page reads no body, price or hash until it is asked to.
-_ROW, _COLUMN = 46, 16  # These are pixels. The stylesheet gives a row the same height.
+_ROW, _ASIDE, _COLUMN = 46, 24, 16  # These are pixels. The stylesheets give rows the same heights.
+_RESULTS = 50  # The timeline of a longer run reads no request to find the errors of undeclared tools.
 _IN_GIST = {"interpret": "prompt", "resolve": "args", "dispatch": "args", "settle": "result"}
 _RIVALS = 4  # A conversation may go on from any of this many earlier model steps.
 _MAX_NEW = 40
@@ -31,10 +33,20 @@ _IN_THE_HEADING = ("effect", "origin", "called_at", "erased", "status", "documen
 
 
 @dataclass(frozen=True)
+class ToolRow:
+    """A tool call that is no step of its own."""
+
+    name: str
+    whose: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
 class StepRow:
     step: Step
     look: str  # It is the origin of the step, or "erased" or "blocked".
     gist: str
+    tools: Sequence[ToolRow] = ()
 
     @property
     def failed(self) -> bool:
@@ -79,17 +91,30 @@ def _gist(step: Step) -> str:
     return body_text(step.body("input") or b"")[:400] if step.kind in ("tool", "mcp", "state") else ""
 
 
+def _tool_rows(run: Run, step: Step, declared: set[str]) -> list[ToolRow]:
+    names, provided, errors = [name for name in step.tool_calls if name not in declared], [], []
+    with suppress(IntegrityError, RecursionError):
+        provided = step.answer.server_tools if len(run) <= SHORT and step.answer else []
+        if names and len(run) <= _RESULTS and step.answer:
+            failed = {(result.call_id, result.name) for result in tools.results(run, step) if result.is_error}
+            errors = [(call.id, call.name) in failed for call in step.answer.tool_calls if call.name in names]
+    own = [ToolRow(name, "undeclared tool", any(errors[n : n + 1])) for n, name in enumerate(names)]
+    return [*(ToolRow(name, "run by the provider") for name in provided), *own]
+
+
 def timeline(run: Run) -> Timeline:
     steps = run.steps
     held = columns(steps)
-    nodes = [(_COLUMN * (held[n].index(step.lane) + 1), _ROW * n + _ROW // 2) for n, step in enumerate(steps)]
+    declared = tools.declared(run)
+    rows = [replace(row(step, read=len(steps) <= SHORT), tools=_tool_rows(run, step, declared)) for step in steps]
+    tops = list(accumulate((_ROW + _ASIDE * len(each.tools) for each in rows), initial=0))
+    nodes = [(_COLUMN * (held[n].index(step.lane) + 1), tops[n] + _ROW // 2) for n, step in enumerate(steps)]
     spans = list(_spans(steps, (run.forked_at or 1) - 1))
     whole = max((start + seconds for start, seconds in spans), default=0)
     bars = [(round(98 * at / (whole or 1), 1), round(2 + 98 * took / (whole or 1), 1)) for at, took in spans]
-    rows = [row(step, read=len(steps) <= SHORT) for step in steps]
     width, trunk = max((x for x, _ in nodes), default=0) + _COLUMN, held[0][0] if held else None
     edges = "".join(_edges(steps, nodes))
-    return Timeline(rows, nodes, edges, bars, width, height=_ROW * len(steps), seconds=whole, trunk=trunk or "")
+    return Timeline(rows, nodes, edges, bars, width, height=tops[-1], seconds=whole, trunk=trunk or "")
 
 
 def _spans(steps: Sequence[Step], kept: int) -> Iterator[tuple[float, float]]:
@@ -137,15 +162,23 @@ class StepReader:
         self._contents = lru_cache(_RIVALS + 1)(lambda n: run.step(n).contents())
         self._numbers = {id_: n for n, id_ in enumerate(run.step_ids, 1)}
 
-    def detail(self, n: int) -> Detail:
+    def detail(self, n: int, *, whole: bool = False) -> Detail:
+        """With `whole`, a model step has all of its new messages, and not only the latest."""
         step = self._run.step(n)
         found = Detail(row(step), sorted(filter(None, map(self._numbers.get, step.parents))))
         try:
             contents = self._contents(n)
             found = replace(found, contents=contents)
-            return self._conversation(found, contents) if contents.answer else self._call(found, contents)
+            return self._conversation(found, contents, whole) if contents.answer else self._call(found, contents)
         except IntegrityError as error:
             return replace(found, contents=None, damage=error)
+
+    def results(self, step: Step) -> list[Message]:
+        """Return the results of those of a step's tool calls that have no step of their own."""
+        with suppress(IntegrityError):
+            if undeclared := set(step.tool_calls) - self._declared:
+                return [result for result in tools.results(self._run, step) if result.name in undeclared]
+        return []
 
     def excerpt(self, body: bytes) -> tuple[str, int]:
         """Return the start of a body, and how many bytes are left out."""
@@ -153,12 +186,12 @@ class StepReader:
         self._room -= len(shown)
         return body_text(shown), len(body) - len(shown)
 
-    def _conversation(self, found: Detail, contents: Contents) -> Detail:
+    def _conversation(self, found: Detail, contents: Contents, whole: bool) -> Detail:
         if continues(contents.request):
             return replace(found, new=contents.messages, earlier=None)
         rivals = islice(self._before(found.row.step), _RIVALS)
         new = new_messages(contents, ((other.n, self._contents(other.n)) for other in rivals))
-        shown = new.messages[-_MAX_NEW:]
+        shown = new.messages if whole else new.messages[-_MAX_NEW:]
         earlier = len(contents.messages) - len(shown)
         return replace(found, new=shown, since=new.since, earlier=earlier, same_settings=new.same_settings)
 
@@ -174,6 +207,10 @@ class StepReader:
     def _before(self, step: Step) -> Iterator[Step]:
         """Yield the earlier steps of the same kind, latest first."""
         return (other for other in map(self._run.step, range(step.n - 1, 0, -1)) if other.kind == step.kind)
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        return tools.declared(self._run)
 
     @cached_property
     def _describer(self) -> StepDescriber:

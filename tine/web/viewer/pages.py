@@ -13,7 +13,7 @@ from fastapi import Query as Parameter
 from jinja2 import UndefinedError
 
 from tine.api import Diff, Experiment, Run
-from tine.api.browse import Catalogue
+from tine.api.browse import Catalogue, turns
 from tine.api.filters import query_of
 from tine.errors import InputError, IntegrityError
 from tine.experiments.monitor import HISTORY
@@ -31,8 +31,10 @@ from tine.web.viewer.sign_in import cookie_of
 _WITHIN = {"hour": 1, "day": 24, "week": 7 * 24, "month": 31 * 24}
 _FILTERS = ("text", "app", "model", "status", "outcome", "within", "until")
 _RUNS, _EXPERIMENTS = 60, 30  # A page lists this many.
+_TURNS = 1000
 _SEARCH_SECONDS = 0.2
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, UndefinedError, InputError, IntegrityError)
+_Place = int | Literal["transcript", "start", "end"]
 
 
 @dataclass
@@ -83,8 +85,15 @@ def _runs(router: APIRouter, viewer: Viewer) -> None:
         return run_page(request, name, None)
 
     @router.get("/runs/{name}/steps/{at}")
-    def step(request: Request, name: str, at: int | Literal["start", "end"]) -> Page:
+    def step(request: Request, name: str, at: _Place) -> Page:
         return run_page(request, name, at)
+
+    @router.get("/runs/{name}/session")
+    def session(request: Request, name: str) -> Page:
+        if not (id_ := viewer.get(name).session):
+            raise HttpError(404, "this run is in no session", "its own transcript is on its page")
+        found, more = viewer.catalogue.search(Query(session=id_), cursor="", limit=_TURNS, seconds=60)
+        return Page(viewer.site(request).page("session", session=id_, runs=turns(found[::-1]), more=more))
 
     @router.get("/runs/{name}/audit")
     def account(name: str) -> Response:
@@ -108,10 +117,13 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
     def of_run(request: Request, name: str, part: Literal["cost", "usage", "verification"]) -> Page:
         return Page(viewer.site(request).page("part", part=part, run=viewer.get(name)))
 
+    @router.get("/runs/{name}/transcript")
+    def transcript(request: Request, name: str, start: Annotated[int, Parameter(ge=1)] = 1, after: str = "") -> Page:
+        values = {"run": viewer.get(name), "start": start, "after": viewer.get(after) if after else None}
+        return Page(viewer.site(request).page("part", part="transcript", **values))
+
     @router.get("/runs/{name}/steps/{at}/parts/{part}")
-    def of_step(
-        request: Request, name: str, at: int | Literal["start", "end"], part: Literal["pane", "messages", "bytes"]
-    ) -> Page:
+    def of_step(request: Request, name: str, at: _Place, part: Literal["pane", "held", "messages", "bytes"]) -> Page:
         run = viewer.get(name)
         part = part if isinstance(at, int) else "pane"
         return Page(viewer.site(request).page("part", part=part, run=run, at=at, reader=StepReader(run)))

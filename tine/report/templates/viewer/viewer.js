@@ -86,6 +86,19 @@ async function follow(progress) {
   setTimeout(follow, 250, progress);
 }
 
+// Text with control characters comes as JSON, since the page shows those as escapes.
+async function copy(button) {
+  const exact = button.parentElement.querySelector("[data-exact]");
+  try {
+    await navigator.clipboard.writeText(button.dataset.copy ? JSON.parse(button.dataset.copy) : exact.textContent);
+    button.textContent = "Copied";
+  } catch {
+    exact.closest("details.exact")?.setAttribute("open", "");
+    getSelection().selectAllChildren(exact);
+    button.textContent = "Selected";
+  }
+}
+
 function countTicks() {
   const button = document.getElementById("compare");
   if (button) button.disabled = all("#pair :checked").length !== 2;
@@ -111,7 +124,10 @@ addEventListener("click", (event) => {
   if (step && document.getElementById("pane") && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
     select(step.dataset.at, "pushState");
-  } else if (ask) {
+    const pane = document.getElementById("pane");
+    if (pane.offsetTop > pane.previousElementSibling.offsetTop) pane.scrollIntoView(); // it is below on a narrow screen
+  } else if (event.target.matches("[data-copy]")) copy(event.target);
+  else if (ask) {
     const holder = event.target.closest("div");
     holder.textContent = "Reading…";
     load(holder, ask);
@@ -121,7 +137,7 @@ addEventListener("click", (event) => {
   }
 });
 
-addEventListener("toggle", (event) => all(":scope > [data-load]", event.target).forEach(fill), true);
+addEventListener("toggle", (event) => all(":scope > [data-load], :scope > .pair > [data-load]", event.target).forEach(fill), true);
 addEventListener("change", (event) => (event.target.matches(".filters select") ? event.target.form.submit() : countTicks()));
 addEventListener("pageshow", countTicks);
 

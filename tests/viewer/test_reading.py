@@ -1,0 +1,150 @@
+import json
+import re
+
+import pytest
+
+import tine
+from tine.history.contents import Contents
+from tine.providers import providers_by_api
+from tine.report.viewer.tools import ProviderCall, provider_calls
+
+PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
+PATCH = "--- a/tax.py\r\n+++ b/tax.py\r\n@@ -1 +1 @@\r\n-rate = 1\r\n+rate = 2\r\n"
+ANSWER = """## Done
+
+| File | Lines |
+| :-- | --: |
+| `tax.py` | **1** |
+
+```python
+def rate(): return "<b>2</b>"
+```
+<script>alert(1)</script> ![x](http://127.0.0.1:1/x.png) [y](javascript:alert(1)) &#x202e;
+"""
+SEARCH = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "tax rate"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": [{"title": "Rates of 2026"}]}
+CALLS = [
+    {"type": "tool_use", "id": "t1", "name": "edit", "input": {"old": "  x", "new": "      x"}},
+    {"type": "tool_use", "id": "t2", "name": "apply", "input": {"patch": PATCH}},
+]
+CODER = f"""
+image = {{"type": "image", "source": {{"type": "base64", "media_type": "image/png", "data": {PIXEL[22:]!r}}}}}
+messages = [{{"role": "user", "content": [{{"type": "text", "text": "Mend the tax"}}, image]}}]
+def turn():
+    body = {{"model": "claude-sonnet-4-5", "max_tokens": 9, "messages": messages}}
+    messages.append({{"role": "assistant", "content": json.loads(post("/v1/messages", body))["content"]}})
+turn()
+messages.append({{"role": "user", "content": [
+    {{"type": "tool_result", "tool_use_id": "t1", "content": "No such line", "is_error": True}},
+    {{"type": "tool_result", "tool_use_id": "t2", "content": {PATCH!r}}},
+]}})
+get("/status")
+turn()
+"""
+
+
+@pytest.fixture
+def coder(project):
+    def answer(handler, hit):
+        content = [SEARCH, FOUND, *CALLS] if len(hit.json["messages"]) == 1 else [{"type": "text", "text": ANSWER}]
+        usage = {"input_tokens": 10, "output_tokens": 5, "cache_read_input_tokens": 1200}
+        handler.reply({"type": "message", "role": "assistant", "content": content, "usage": usage})
+
+    project.stage.routes["/v1/messages"] = answer
+    return project.record(CODER)
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_a_transcript_is_rendered_exact_and_inert(project, coder, view, page, served):
+    (project / "run.html").write_text(tine.html(coder))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(view().url.replace("/?", "/runs/HEAD?") if served else (project / "run.html").as_uri())
+    assert [" ".join(text.split()) for text in page.locator(".aside").all_inner_texts()] == [
+        "↳ web_search run by the provider",
+        "↳ edit undeclared tool error",
+        "↳ apply undeclared tool",
+    ]
+    page.keyboard.press("a")
+    told = page.locator(".transcript")
+    assert told.locator(".rendered td strong").inner_text() == "1" and told.locator(".hl-k").first.inner_text() == "def"
+    roles = told.locator(".message").evaluate_all("all => all.map(each => each.dataset.role)")
+    assert roles == ["user", "assistant", "tool", "tool", "assistant"]
+    text = told.inner_text()
+    for part in ('"new": "      x"', "tax rate", "1,200 cached", "Housekeeping: http", "<script>", "&#x202e;"):
+        assert part in text
+    assert "\\r" not in text and told.locator(".hl-gi").all_inner_texts() == ["+++ b/tax.py", "+rate = 2"] * 2
+    assert "No such line" in told.locator(".message.failed").inner_text()
+    assert told.locator(".rendered :is(a, img, script, b)").count() == 0
+    assert told.locator("img").evaluate("image => image.naturalWidth") == 1
+    for message, exact in [(3, PATCH), (4, ANSWER)]:
+        told.locator(".message").nth(message).get_by_text("Copy").click()
+        told.locator(".message").nth(message).get_by_text("Copied").wait_for()
+        assert page.evaluate("navigator.clipboard.readText()") == exact
+
+
+def test_a_tapped_step_comes_into_view_on_a_phone(coder, view, page):
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.goto(view().url.replace("/?", "/runs/HEAD?"))
+    page.locator('.step[data-at="3"]').click()
+    assert page.locator("#pane").bounding_box()["y"] < 350
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_session_tells_each_message_once(project, view, page):
+    project.write("""
+        turns = []
+        for n in range(int(sys.argv[1])):
+            turns += [{"role": "user", "content": f"question {n}"}, {"role": "assistant", "content": f"reply {n}"}]
+        ask("", messages=turns[:-1])
+    """)
+    project.stage.routes["/v1/chat/completions"] = lambda handler, hit: handler.reply(
+        {"choices": [{"message": {"role": "assistant", "content": f"reply {len(hit.json['messages']) // 2}"}}]}
+    )
+    for n in "12":
+        project.record(None, n, session="chat/17")
+    project.record(None, "3", session="other")
+    page.goto(view().url.replace("/?", f"/runs/{project.repo.log()[1].id}?"))
+    page.get_by_role("link", name="Session", exact=True).click()
+    page.locator(".transcript").nth(1).wait_for()
+    assert page.locator(".text").all_inner_texts() == ["question 0", "reply 0", "question 1", "reply 1"]
+
+
+def test_a_long_transcript_loads_in_parts_and_folds_other_agents(project, view):
+    project.record("""
+        import threading
+        turns = []
+        for n in range(32):
+            turns.append({"role": "user", "content": f"question {n}"})
+            turns.append({"role": "assistant", "content": ask("", messages=turns)})
+        helper = threading.Thread(target=ask, args=["look it up"])
+        helper.start(); helper.join()
+    """)
+    viewer = view()
+    first = viewer.get("/runs/HEAD/steps/transcript")
+    rest = viewer.get(re.search(r'data-load="([^"]*start=31)"', first)[1])
+    assert re.findall(r'data-role="(\w+)', first + rest) == ["user", "assistant"] * 33
+    assert "look it up" in rest.partition("Agent in lane")[2] and "data-load" not in rest
+
+
+def test_a_step_on_one_side_of_a_diff_opens_in_full(project, view, page):
+    project.write("ask('hello')\nif sys.argv[1:]: ask('word ' * 100 + 'the very end')")
+    a, b = project.record(), project.record(None, "more")
+    (project / "diff.html").write_text(tine.html(tine.diff(a, b)))
+    for url in ((project / "diff.html").as_uri(), view().url.replace("/?", f"/compare?a={a.id}&b={b.id}&")):
+        page.goto(url)
+        page.get_by_text("The step in full").click()
+        assert page.locator('[data-role="user"] .text').inner_text().endswith("the very end")
+
+
+def test_a_provider_s_tool_is_read_from_a_stream():
+    pieces = [{"type": "input_json_delta", "partial_json": text} for text in ('{"query": "ta', 'x rate"}')]
+    events = [
+        {"type": "content_block_start", "index": 0, "content_block": SEARCH | {"input": {}}},
+        *({"type": "content_block_delta", "index": 0, "delta": piece} for piece in pieces),
+        {"type": "content_block_start", "index": 1, "content_block": FOUND},
+        {"type": "content_block_start", "index": 2, "content_block": CALLS[0] | {"input": {}}},
+        {"type": "content_block_delta", "index": 2, "delta": {"type": "input_json_delta", "partial_json": "{}"}},
+    ]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    contents = Contents(None, b"", None, body, answer=providers_by_api()["anthropic-messages"].read_answer(body))
+    assert provider_calls(contents) == [ProviderCall("web_search", SEARCH["input"], FOUND["content"])]
