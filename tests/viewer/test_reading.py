@@ -133,7 +133,7 @@ def test_a_step_on_one_side_of_a_diff_opens_in_full(project, view, page):
     for url in ((project / "diff.html").as_uri(), view().url.replace("/?", f"/compare?a={a.id}&b={b.id}&")):
         page.goto(url)
         page.get_by_text("The step in full").click()
-        assert page.locator('[data-role="user"] .text').inner_text().endswith("the very end")
+        assert page.locator('.added [data-role="user"] .text').inner_text().endswith("the very end")
 
 
 def test_a_provider_s_tool_is_read_from_a_stream():
