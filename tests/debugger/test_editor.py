@@ -124,6 +124,16 @@ def test_an_editor_stops_at_the_failure_of_a_task_and_its_time_stands_still(proj
     assert "equivalent" in client.printed and "client.mark was changed" in client.printed
 
 
+@pytest.mark.parametrize(("ends_it", "printed"), [(False, "diverged at step 1"), (True, "no verdict")])
+def test_an_editor_stops_at_a_divergence_in_a_thread_and_leaves(project, ends_it, printed):
+    project.record("import threading\n(t := threading.Thread(target=get, args=['/a'])).start()\nt.join()")
+    project.edit("/a", "/b")
+    with attached(project) as client:
+        assert client.stopped()[0] == "get" and client.evaluate("path") == "'/b'"
+        client.channel.send_request("disconnect", {"terminateDebuggee": ends_it})
+    assert printed in client.printed.partition("\n")[2]
+
+
 def test_a_port_that_is_taken(project):
     project.record("get('/a')")
     port = project.stage.env["STAGE"].rpartition(":")[2]

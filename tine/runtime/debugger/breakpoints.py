@@ -24,7 +24,7 @@ def _breakpoint(is_built_in: bool, /, *arguments: Any, **options: Any) -> None:
             return
         was_used = b"(Pdb) " in engine.playback.source.blob(engine.playback.base.outcome.stdout)
         if not (was_used or engine.debugger):
-            engine.recorder.note(f"passed over breakpoint() at {frames.site(engine.folder)}, which needs a terminal")
+            engine.recorder.note(f"passed over breakpoint() at {frames.site(engine.folder)}, with no prompt to open")
     if was_used:  # What was typed then is part of the record, so it is typed again.
         importlib.import_module("pdb").Pdb().set_trace(sys._getframe(1))
     elif engine.debugger:

@@ -5,6 +5,7 @@ debugpy runs without its adapter process. That would be outside the sandbox, and
 
 import importlib
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from tine.engine.engine import Engine
 from tine.engine.plan import Debugging
 from tine.runtime.debugger import clock, stack
 from tine.runtime.debugger.base import Debugger
-from tine.runtime.debugger.channel import LOOPBACK, Say
+from tine.runtime.debugger.channel import LOOPBACK, Left, Say
 from tine.runtime.debugger.looking import assigned, looking
 from tine.runtime.debugger.stack import Stack
 
@@ -39,15 +40,22 @@ class Editor(Debugger):
         # An expression that names no frame is evaluated by a thread that has not stopped.
         variables = sys.modules["_pydevd_bundle.pydevd_vars"]
         apply([Patch(variables, "evaluate_expression", lambda original: self._looking(_answering(original)))])
-        _, port = debugpy.listen((LOOPBACK, wish.port), in_process_debug_adapter=True)
+        # A replay that the client ends must not be taken for a program that ended early.
+        apply([Patch(pydevd.PyDevdAPI, "request_terminate_process", lambda _: lambda *_: self._leave())])
+        server = socket.create_server((LOOPBACK, wish.port))  # It listens already when its port is told.
+        apply([Patch(pydevd, "create_server_socket", lambda _: lambda **_: server)])
+        debugpy.listen(address := server.getsockname(), in_process_debug_adapter=True)
         self._pydb = pydevd.get_global_debugger()
         self._pydb.add_dap_messages_listener(_Listener(self.changes))
         hidden = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (sys.modules["tine"], debugpy))
         pydevd.PyDevdAPI().set_dont_trace_start_end_patterns(self._pydb, hidden, ())
         for name in os.environ.keys() - environ.keys():  # A child process would inherit it.
             del os.environ[name]
-        self.channel.send(Say(f"waiting for a debugger to attach to {LOOPBACK}:{port}"))
-        debugpy.wait_for_client()
+        try:
+            self.channel.send(Say(f"waiting for a debugger to attach to {LOOPBACK}:{address[1]}"))
+            debugpy.wait_for_client()
+        except KeyboardInterrupt:
+            self._leave()
 
     def at_step(self, n: int, name: str, frames: Stack) -> None:
         self._stop(f"before step {n}: {name}", frames[stack.focus(frames)][0])
@@ -74,6 +82,10 @@ class Editor(Debugger):
                     pydb.do_wait_suspend(thread, frame, "line", None)
         finally:
             state.is_tracing -= 1
+
+    def _leave(self) -> NoReturn:
+        self.channel.send(Left())
+        self.halt()
 
     def _looking(self, original: Function) -> Function:
         def evaluate(*arguments: Any, **options: Any) -> Any:

@@ -15,7 +15,6 @@ from typing import IO, Any, NoReturn, cast
 
 from tine.engine import lanes
 from tine.engine.frames import absolute, relative
-from tine.objects.codec import escape_surrogates
 from tine.runtime.debugger import stack
 from tine.runtime.debugger.base import NEXT, Debugger
 from tine.runtime.debugger.channel import Ask, Channel, Left, Say, Typed
@@ -208,7 +207,7 @@ class _Console(io.TextIOBase):
         self._channel, self._line = channel, ""
 
     def write(self, text: str) -> int:
-        whole, end, self._line = (self._line + escape_surrogates(text)).rpartition("\n")
+        whole, end, self._line = (self._line + text.encode(errors="backslashreplace").decode()).rpartition("\n")
         if end:
             self._channel.send(Say(whole))
         return len(text)
