@@ -105,6 +105,23 @@ class Page(HTMLParser):
         self.text += data
 
 
+def test_the_page_opens_with_a_summary(project, refunds):
+    project.tine("audit", "-o", "account.html")
+    summary = (project / "account.html").read_text().partition("<h2>Summary")[2].partition("<h2")[0]
+    rows = [
+        (" ".join(Page(row).text.split()), "refused" in tag)
+        for tag, row in re.findall("(?s)<tr(.*?)>(.*?)</tr>", summary)
+    ]
+    allowed, denied, approved = (text for text, _ in rows[1:4])
+    assert [is_red for _, is_red in rows[1:4]] == [False, True, False]
+    assert "30" in allowed and "allow" in allowed and "deny" in denied and denied.endswith("not dispatched")
+    assert all(
+        part in approved for part in ("C3", "900", "escalate", "approved by scripted supervisor", "only a claim")
+    )
+    assert summary.count("<td>performed</td>") == 2 and "[-" not in summary
+    assert any(text.endswith("state.refunded 30930") for text, _ in rows)
+
+
 def test_recorded_text_stays_text_in_every_form(project):
     (project / "policy.toml").write_text('default = "escalate"')
     code = """

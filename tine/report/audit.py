@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tine.api.audit.account import Audit, AuditEntry
+from tine.report import audit_summary
 from tine.report.pages import page
 from tine.report.text import bold, dim, one_line, safe, strict_json, value
 from tine.report.verification import document as verification_document
@@ -47,7 +48,7 @@ def document(audit: Audit | list[Audit]) -> dict[str, Any]:
 def html(*audits: Audit) -> str:
     accounts = [(audit, _title(audit), *_standing(audit), _sections(audit)) for audit in audits]
     title = _title(audits[0]) if len(audits) == 1 else f"Audit of {len(audits)} runs"
-    return page("audit.html", title=title, accounts=accounts, citation=_citation)
+    return page("audit.html", title=title, accounts=accounts, citation=_citation, summarise=audit_summary, text=value)
 
 
 def markdown(audit: Audit) -> str:
