@@ -31,6 +31,7 @@ def test_an_empty_store_says_what_to_do_and_stays_empty(project, view):
     viewer = view()
     for path, advice in [("/", "tine record"), ("/experiments", "tine gate"), ("/monitor", "tine monitor")]:
         assert advice in viewer.get(path)
+    assert "list of runs" in viewer.request("/runs/abcdef").text
     assert "Clear the filters" in viewer.get("/?app=none")
     assert list((project / ".tine").iterdir()) == []
 

@@ -148,3 +148,18 @@ def test_a_provider_s_tool_is_read_from_a_stream():
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
     contents = Contents(None, b"", None, body, answer=providers_by_api()["anthropic-messages"].read_answer(body))
     assert provider_calls(contents) == [ProviderCall("web_search", SEARCH["input"], FOUND["content"])]
+
+
+def test_a_comparison_shows_both_images(project):
+    project.write("ask([{'type': 'image_url', 'image_url': {'url': sys.argv[1]}}])")
+    urls = [PIXEL, PIXEL.replace("z8Dw", "z8Ew")]
+    html = tine.html(tine.diff(*(project.record(None, url) for url in urls)))
+    assert re.findall('<img src="(.*?)"', html) == urls and "messages[0].images[0]" in html
+
+
+def test_deeply_nested_content_has_a_page(project):
+    run = project.record(r"""
+        for text in ("> " * 3000 + "x", "- " * 3000 + "x", "[" * 800 + '"a\\nb"' + "]" * 800):
+            ask(text)
+    """)
+    assert tine.html(run).count('<div class="message" data-role="user"') == 2 * 3  # in the transcript and at each step

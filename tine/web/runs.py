@@ -22,7 +22,7 @@ def find_run(catalogue: Catalogue, name: str) -> Run:
     ids = catalogue.ids_named(name)
     if len(ids) != 1:
         message = f"{name[:80]!r} is ambiguous" if ids else f"no run is named {name[:80]!r}"
-        raise HttpError(400 if ids else 404, message, "/api/runs lists the runs")
+        raise HttpError(400 if ids else 404, message, "take its id from the list of runs")
     return catalogue.get(ids[0])
 
 
