@@ -49,6 +49,8 @@ def test_ab_has_intervals(project, support, visits):
         expect(page.locator("h1")).to_have_text("A/B Not enough trials")
         expect(page.locator(".measure").nth(1)).to_contain_text("1.00 (0.34 to 1.00)")
         assert page.locator(".interval.b line").first.get_attribute("x1").startswith("34.2")
+        page.get_by_role("link", name="A against B").first.click()
+        expect(page.locator("del:visible").first).to_have_text("stern")
 
 
 def test_fuzz_has_its_distribution(project, support, visits):
@@ -71,6 +73,7 @@ def test_blame_marks_the_timeline(shop, visits):
     for page in visits("blame", bad.id, "--good", good.id, "--trials", 6, "--assert", '"refund" in tools'):
         expect(page.locator("h1")).to_have_text("Blame The cause is step 4, search_policies")
         expect(page.locator(".step.bad-mark")).to_contain_text("returns.md @ v9")
+        expect(page.locator(".seen pre")).to_contain_text(["final sale", "refunded in full"])
 
 
 def test_the_monitor_has_a_history(project, shop, view, visits):

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
+from tine.api import stats
 from tine.api.audit.account import StepDescriber
 from tine.api.repo import Repo
 from tine.api.run import Run
@@ -18,6 +19,7 @@ class Catalogue:
         self.repo, self._store = repo, repo._store
         self.is_of_files = only_named or any(run._objects.plain is not self._store for run in named)
         self._listed = {run.id: run for run in named} if self.is_of_files else {}
+        self._figures: dict[bytes, bytes] = {}
 
     def recover(self) -> None:
         """Seal the runs that killed processes left unfinished, so that they are listed."""
@@ -64,6 +66,11 @@ class Catalogue:
             if matches:
                 runs.append(Run(self._store, self._store, key[8:].hex()))
         return runs, None
+
+    def daily(self, query: Query) -> list[tuple[stats.Group, float]]:
+        keys = [] if self.is_of_files else [key for key, matches in search(self._store, query) if matches]
+        listed = (run for run in self._listed.values() if _matches(run, query))
+        return stats.daily(self._store, keys, listed, self._figures)
 
 
 def outcome_label(run: Run) -> str:

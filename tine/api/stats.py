@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from importlib.metadata import PackageNotFoundError, version
+from statistics import median
 
 import msgspec
 
@@ -53,6 +54,7 @@ class _Figures(msgspec.Struct, array_like=True, gc=False):
     names: dict[str, str | None] = {}
     models: list[_Part] = []
     tools: list[_Part] = []
+    seconds: float = 0.0
 
 
 def of_runs(runs: Iterable[Run], by: str) -> list[Group]:
@@ -61,16 +63,46 @@ def of_runs(runs: Iterable[Run], by: str) -> list[Group]:
 
 def of_store(store: Store, keys: Sequence[bytes], by: str) -> list[Group]:
     """Count the runs with these timeline keys, through the index."""
+    _parts_by(by)  # A wrong field is refused before the index is built.
+    return _grouped(_indexed(store, keys), by)
+
+
+def daily(
+    store: Store, keys: Sequence[bytes], others: Iterable[Run], memory: dict[bytes, bytes]
+) -> list[tuple[Group, float]]:
+    """Return each day's group of these stored runs and the others, with the median of their seconds."""
+    runs, day_of = [*_indexed(store, keys, memory), *map(_figures, others)], _parts_by("day")
+    seconds = defaultdict(list)
+    for run in runs:
+        for day, _ in day_of(run):
+            seconds[day].append(run.seconds)
+    return [(group, median(seconds[group.key])) for group in _grouped(runs, "day")]
+
+
+def seconds_of(run: Run) -> float:
+    """Return the time from a run's first call to the end of its last, without the steps that it kept of a parent."""
+    steps = run.steps[(run.forked_at or 1) - 1 :]
+    if spans := [(step.started, step.started + step.seconds) for step in steps if step.started]:
+        return max(end for _, end in spans) - min(spans)[0]
+    return sum(step.seconds for step in steps)
+
+
+def _indexed(store: Store, keys: Sequence[bytes], memory: dict[bytes, bytes] | None = None) -> Iterator[_Figures]:
+    """What the index lacks is added to it, or to `memory` for a caller that must not change the store."""
 
     def compute(key: bytes) -> bytes:
-        return msgspec.msgpack.encode(_figures(Run(store, store, key[8:].hex())))
+        known = {} if memory is None else memory
+        if key not in known:
+            known[key] = msgspec.msgpack.encode(_figures(Run(store, store, key[8:].hex())))
+        return known[key]
 
-    _parts_by(by)  # A wrong field is refused before the index is built.
     prices = "none"
     with suppress(PackageNotFoundError):
         prices = version("genai-prices")
-    stored = index.figures(store, keys, f"{__version__} {prices}", compute)
-    return _grouped(map(msgspec.msgpack.Decoder(_Figures).decode, stored), by)
+    stored = index.figures(
+        store, keys, f"{__version__} {prices} {_Figures.__struct_fields__}", compute, keep=memory is None
+    )
+    return map(msgspec.msgpack.Decoder(_Figures).decode, stored)
 
 
 def _parts_by(by: str) -> Callable[[_Figures], Iterable[tuple[str | None, _Part]]]:
@@ -117,7 +149,7 @@ def _figures(run: Run) -> _Figures:
     whole = _spent(None, steps, sum(map(len, by_model.values())), int(run.status == "failed"))
     models = [_spent(name, own, len(own), sum(step.failed for step in own)) for name, own in by_model.items()]
     names = {"app": run.app, "user": run.user, "session": run.session} | {f"tag:{k}": v for k, v in run.tags.items()}
-    return _Figures(whole, run._record.created, names, models, list(_tools(steps)))
+    return _Figures(whole, run._record.created, names, models, list(_tools(steps)), seconds_of(run))
 
 
 def _spent(key: str | None, steps: Sequence[Step], calls: int, errors: int) -> _Part:

@@ -82,7 +82,7 @@ def blame(bad: Given, good: Given, *, trials: int = 10, **options: Unpack[Experi
         stubs = {name: answer for name, answer in answers.items() if name not in own}
         given = dict(scheduler.options.stubs or {})  # The user's patterns are tried first, and win.
         scheduler.options = replace(scheduler.options, stubs=given | stubs | given)
-        candidates = list(_differences(bad_run, good_run))
+        candidates = [swap for swap, _, _ in differences(bad_run, good_run)]
         first = next((step.n for step in bad_run.steps if step.kind == "model"), 1)
         starts = [seen.step for seen in candidates] or [first]
 
@@ -108,8 +108,8 @@ def blame(bad: Given, good: Given, *, trials: int = 10, **options: Unpack[Experi
     return Blame(bad_run.id, good_run.id, causes, named, results, scheduler.spent, scheduler.judged_by)
 
 
-def _differences(bad: Run, good: Run) -> Iterator[Observation]:
-    """Yield the good run's value wherever the bad run saw another. Calls pair by request, or else by name and turn."""
+def differences(bad: Run, good: Run) -> Iterator[tuple[Observation, Any, Any]]:
+    """Yield each swap, with what the bad and the good run saw. Calls pair by request, or else by name and turn."""
     theirs = dict(_labelled(good))
     ours: dict[Observation, list[Any]] = {}
     for label, seen in _labelled(bad):
@@ -119,9 +119,13 @@ def _differences(bad: Run, good: Run) -> Iterator[Observation]:
         if match and place.target == "result":
             mine, other = bad.step(place.step), good.step(match.step)
             if (match.value, other.status, other.error) != (value, mine.status, mine.error):
-                yield Observation(place.step, place.name, "result", answer_of(other))
+                swap = Observation(place.step, place.name, "result", answer_of(other))
+                if (other.status, other.error) == (mine.status, mine.error):
+                    yield swap, value, match.value
+                else:
+                    yield swap, [mine.error or mine.status, value], [other.error or other.status, match.value]
         elif match and match.value != value:
-            yield Observation(place.step, place.name, place.target, match.value)
+            yield Observation(place.step, place.name, place.target, match.value), value, match.value
 
 
 def _labelled(run: Run) -> Iterator[tuple[Any, Observation]]:

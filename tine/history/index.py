@@ -7,7 +7,7 @@ adds the runs that are new. Whatever removes a run or a payload deletes the file
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import islice
 
 from tine.errors import IntegrityError
@@ -44,15 +44,17 @@ def mentioning(store: Store, text: str, since: bytes, before: bytes, deadline: f
     return None
 
 
-def figures(store: Store, keys: Sequence[bytes], prices: str, compute: Callable[[bytes], bytes]) -> list[bytes]:
-    """Return the figures of runs. Each is computed once for a version of the price tables."""
+def figures(
+    store: Store, keys: Sequence[bytes], prices: str, compute: Callable[[bytes], bytes], *, keep: bool = True
+) -> list[bytes]:
+    """Return the figures of runs. With `keep`, each is computed once for a version of the price tables."""
     known: dict[bytes, bytes] = {}
-    with _opened(store) as index:
+    with _opened(store) if keep or store.index.exists() else nullcontext() as index:
         if index and keys:
             query = "select key, figures from figures where prices = ? and key between ? and ?"
             known = dict(index.execute(query, (prices, min(keys), max(keys))))
             missing = (key for key in keys if key not in known)
-            while some := {key: compute(key) for key in islice(missing, _RUNS_A_TRANSACTION)}:
+            while keep and (some := {key: compute(key) for key in islice(missing, _RUNS_A_TRANSACTION)}):
                 known |= some
                 with index:
                     index.executemany("replace into figures values (?, ?, ?)", ((prices, *row) for row in some.items()))

@@ -1,6 +1,7 @@
 """What every request passes before a route sees it: who asks, how often, and with how large a body."""
 
 import ipaddress
+import re
 import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -92,7 +93,9 @@ class Guard:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if not self._needs_token:
             return _ANYBODY
-        if not scheme and request.scope["method"] == "GET":  # Another site can make a browser send its cookie.
+        # Another site can make a browser send its cookie. The route for labels checks where its form came from.
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if not scheme and (request.scope["method"] == "GET" or re.fullmatch("/runs/[^/]+/labels", path)):
             return find_token(self._store, cookie_of(request))
         return find_token(self._store, secret.strip()) if scheme.lower() == "bearer" else None
 

@@ -1,16 +1,21 @@
 """The pages of experiments, from the documents that `--json` prints."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tine.api import Diff
+from tine.api import Diff, Run
 from tine.api.experiments import trials_in
+from tine.errors import TineError
+from tine.experiments.blame import differences
 from tine.experiments.scoring import canonical
-from tine.history.changes import changes
+from tine.history.changes import changes, word_diff
 from tine.report import rows
 from tine.report.text import counted
+from tine.report.viewer.previews import answer
 from tine.report.viewer.runs import PAIRS, comparison, divergence
 from tine.report.viewer.site import Site
 from tine.report.viewer.steps import timeline
@@ -22,10 +27,10 @@ _MAX_DIFFS = 20  # A self-contained file holds this many comparisons.
 _MAX_CHECKS = 60
 
 
-def page(site: Site, document: Json) -> str:
+def page(site: Site, document: Json, settings: Json | None = None) -> str:
     kind = document["experiment"]
     values: Json = {"document": document, "verdict": verdict(document), "flipped": _flipped, "extent": _extent}
-    values |= {"notes": rows.notes}
+    values |= {"notes": rows.notes, "settings": settings, "answer": answer, "is_worse": _is_worse}
     values |= {"diffs": {} if site.served else dict(islice(_diffs(site, document), _MAX_DIFFS))}
     values |= {"divergence": lambda result: divergence(site, result["run"], result["divergence"])}
     if kind == "fuzz" and (small := document["shrunk"]):
@@ -33,6 +38,7 @@ def page(site: Site, document: Json) -> str:
     if kind == "blame":
         bad = site.find(document["bad"])
         values |= {"bad": bad, "timeline": bad and timeline(bad), "marks": _marks(document)}
+        values["seen"] = _seen(bad, site.find(document["good"]))
     return site.page(f"experiments/{_TEMPLATES.get(kind, kind)}", **values)
 
 
@@ -97,8 +103,36 @@ def _flipped(result: Json) -> bool:
     return result["score"] is not None and canonical(result["outcome"]) != canonical(result["expected"])
 
 
+def _is_worse(result: Json) -> bool:
+    """Where nothing says what was wanted, any departure from the recording may be a regression."""
+    if result.get("direction") in ("improved", "regressed"):
+        return bool(result["direction"] == "regressed")
+    has_changed = any(not change["may_vary"] for change in result.get("changes", ()))
+    return has_changed or result["class"] not in ("identical", "same-outcome")
+
+
+def _seen(bad: Run | None, good: Run | None) -> dict[tuple[int, str], Any]:
+    """Return the words that differ in each observation, from the bad run's to the good run's."""
+    found = {}
+    with suppress(TineError):  # The result stands, even if a run is damaged or erased by now.
+        for swap, *values in differences(bad, good) if bad and good else ():
+            ours, theirs = map(_as_text, values)
+            found[swap.step, swap.name] = list(word_diff(ours, theirs))
+    return found
+
+
+def _as_text(seen: Any) -> str:
+    return seen if isinstance(seen, str) else json.dumps(seen, ensure_ascii=False, default=str)
+
+
 def _diffs(site: Site, document: Json) -> Iterator[tuple[str, Json]]:
     """Yield the comparisons that the rows link to, flips first. A file has no server to ask for them."""
+    if document["experiment"] == "ab":
+        for pair in zip(document["a"]["results"], document["b"]["results"], strict=True):
+            a, b = (site.find(result["rerun"]) if result["rerun"] else None for result in pair)
+            if a and b:
+                yield f"{a.id}-{b.id}", comparison(Diff(a, b), PAIRS)
+        return
     trials = trials_in(document, ("shrunk", "results", "result", "a", "b", "cells", "variants"))
     for result in sorted(trials, key=lambda result: not _flipped(result)):
         if result["rerun"] not in (None, result["run"]):

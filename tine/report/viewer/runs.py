@@ -56,14 +56,15 @@ def tree(site: Site, found: Sequence[Run]) -> Iterator[Branch]:
         pending += [(child, [*stems, n > 0]) for n, child in enumerate(children[run.id])]
 
 
-def list_page(site: Site, found: Sequence[Run], **values: Any) -> str:
+def list_page(site: Site, found: Sequence[Run], *, is_sorted: bool = False, **values: Any) -> str:
     def label(run: Run) -> str:
         try:
             return value(decode_json(outcome_label(run)))
         except IntegrityError:
             return "(damaged)"
 
-    return site.page("runs", branches=list(tree(site, found)), label=label, **values)
+    branches = [Branch(run, (), True) for run in found] if is_sorted else list(tree(site, found))
+    return site.page("runs", branches=branches, label=label, **values)
 
 
 def run_page(site: Site, run: Run, at: int | str | None = None, **more: Any) -> str:

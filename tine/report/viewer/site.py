@@ -28,6 +28,7 @@ class Site:
     local: bool = False  # Whether the viewer may fork and run code.
     find: Callable[[str], Run | None] = lambda id_: None
     signed_in: bool = False
+    may_label: bool = False
 
     @property
     def served(self) -> bool:

@@ -1,4 +1,4 @@
-"""The viewer's state, and its pages that only read."""
+"""The viewer's state, and its pages that run no code."""
 
 import tempfile
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi import Query as Parameter
+from fastapi.responses import RedirectResponse
 from jinja2 import UndefinedError
 
 from tine.api import Diff, Experiment, Run
@@ -17,21 +18,23 @@ from tine.api.browse import Catalogue, turns
 from tine.api.filters import query_of
 from tine.errors import InputError, IntegrityError
 from tine.experiments.monitor import HISTORY
+from tine.history.contents import decode_json
 from tine.history.search import Query
 from tine.objects.model import Status
 from tine.report import audit, experiment_files
 from tine.report.text import dollars
-from tine.report.viewer import experiments, runs
+from tine.report.viewer import experiments, previews, runs
 from tine.report.viewer.site import Site
 from tine.report.viewer.steps import StepReader
 from tine.web.responses import HttpError, Page
 from tine.web.runs import find_run
-from tine.web.viewer.sign_in import cookie_of
+from tine.web.viewer.sign_in import Form, check_origin, cookie_of
 
 _WITHIN = {"hour": 1, "day": 24, "week": 7 * 24, "month": 31 * 24}
-_FILTERS = ("text", "app", "model", "status", "outcome", "within", "until")
+_FILTERS = ("text", "app", "model", "status", "outcome", "within", "until", "session", "user", "sort")
 _RUNS, _EXPERIMENTS = 60, 30  # A page lists this many.
 _TURNS = 1000
+_SORTED = 200  # Sorting reads every step, so it takes this many runs at a time.
 _SEARCH_SECONDS = 0.2
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, UndefinedError, InputError, IntegrityError)
 _Place = int | Literal["transcript", "start", "end"]
@@ -47,7 +50,8 @@ class Viewer:
 
     def site(self, request: Request) -> Site:
         root, signed_in = request.scope.get("root_path", ""), not self.local and bool(cookie_of(request))
-        return Site(root, self.place, local=self.local, find=self.catalogue.find, signed_in=signed_in)
+        may_label = self.local or "write" in request.state.scopes
+        return Site(root, self.place, self.local, self.catalogue.find, signed_in=signed_in, may_label=may_label)
 
     def get(self, name: str) -> Run:
         return find_run(self.catalogue, name)
@@ -60,7 +64,7 @@ class Viewer:
 
 def routes(viewer: Viewer) -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    for add in (_runs, _parts, _experiments):
+    for add in (_runs, _parts, _lists, _experiments):
         add(router, viewer)
     return router
 
@@ -73,11 +77,18 @@ def _runs(router: APIRouter, viewer: Viewer) -> None:
 
     @router.get("/")
     def index(request: Request, cursor: Annotated[str, Parameter(pattern="^([0-9a-f]{80})?$")] = "") -> Page:
-        given = {name: text for name in _FILTERS if (text := request.query_params.get(name, "").strip())}
-        found, after = viewer.catalogue.search(_query(given), cursor=cursor, limit=_RUNS, seconds=_SEARCH_SECONDS)
+        given = _given(request)
+        order = previews.ORDERS.get(given.get("sort", ""))
+        if "sort" in given and not order:
+            raise InputError("runs cannot be sorted by that", f"choose one of {', '.join(previews.ORDERS)}")
+        limit = _SORTED if order else _RUNS
+        found, after = viewer.catalogue.search(_query(given), cursor=cursor, limit=limit, seconds=_SEARCH_SECONDS)
+        if order:
+            found.sort(key=order, reverse=True)
         reached = after and datetime.fromtimestamp(int(after[:16], 16) / 1e6, UTC)
         values: dict[str, Any] = {"given": given, "cursor": cursor, "after": after, "reached": reached}
         values |= {"names": viewer.catalogue.names(), "statuses": get_args(Status), "spans": _WITHIN}
+        values |= {"orders": previews.ORDERS, "is_sorted": bool(order)}
         return Page(runs.list_page(viewer.site(request), found, **values))
 
     @router.get("/runs/{name}")
@@ -114,7 +125,7 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
     """Add the routes of what a page loads only on demand."""
 
     @router.get("/runs/{name}/parts/{part}")
-    def of_run(request: Request, name: str, part: Literal["cost", "usage", "verification"]) -> Page:
+    def of_run(request: Request, name: str, part: Literal["cost", "verification"]) -> Page:
         return Page(viewer.site(request).page("part", part=part, run=viewer.get(name)))
 
     @router.get("/runs/{name}/transcript")
@@ -143,6 +154,36 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
         return Response(data, 200, {"content-disposition": f"attachment; filename={file}"}, "application/octet-stream")
 
 
+def _lists(router: APIRouter, viewer: Viewer) -> None:
+    """Add the overview, what the rows of lists load, and labelling."""
+
+    @router.get("/runs/{name}/previews/{part}")
+    def preview(
+        request: Request, name: str, part: Literal["title", "labels", "figures", "input", "answer"], text: str = ""
+    ) -> Page:
+        return Page(viewer.site(request).page("preview", part=part, run=viewer.get(name), text=text, previews=previews))
+
+    @router.get("/overview")
+    def overview(request: Request) -> Page:
+        return Page(viewer.site(request).page("overview", given=_given(request)))
+
+    @router.get("/overview/charts")
+    def charts(request: Request) -> Page:
+        given = {"until": date.today().isoformat()} | _given(request) | {"within": "month"}
+        days, last = viewer.catalogue.daily(_query(given)), date.fromisoformat(given["until"])
+        dates = [(last - timedelta(back)).isoformat() for back in range(_WITHIN["month"] // 24, -1, -1)]
+        return Page(viewer.site(request).page("charts", days=days, dates=dates, given=given))
+
+    @router.post("/runs/{name}/labels")
+    def label(request: Request, name: str, form: Form) -> Response:
+        check_origin(request)
+        run, key, text = viewer.get(name), form.get("key", "").strip(), form.get("value", "").strip()
+        if not (key and text):
+            raise InputError("a label needs a key and a value", "go back, and fill in both")
+        run.label(**{key: decode_json(text)})
+        return RedirectResponse(f"{viewer.site(request).root}/runs/{run.id}", 303)
+
+
 def _experiments(router: APIRouter, viewer: Viewer) -> None:
     repo = viewer.catalogue.repo
 
@@ -164,13 +205,18 @@ def _experiments(router: APIRouter, viewer: Viewer) -> None:
     @router.get("/experiments/{name:path}")
     def experiment(request: Request, name: str) -> Page:
         with suppress(*_MALFORMED):
-            return Page(experiments.page(viewer.site(request), repo.experiment(name).results))
+            found = repo.experiment(name)
+            return Page(experiments.page(viewer.site(request), found.results, found.settings))
         raise HttpError(404, f"no experiment named {name[:80]!r} can be read", "run it again")
 
     @router.get("/monitor")
     def monitor(request: Request) -> Page:
         checks = experiment_files.monitor_checks(repo.path / HISTORY)
         return Page(experiments.monitor_page(viewer.site(request), checks))
+
+
+def _given(request: Request) -> dict[str, str]:
+    return {name: text for name in _FILTERS if (text := request.query_params.get(name, "").strip())}
 
 
 def _query(given: dict[str, str]) -> Query:
@@ -182,4 +228,4 @@ def _query(given: dict[str, str]) -> Query:
         hint = f"`until` is a date such as 2026-12-01, and `within` is one of {', '.join(_WITHIN)}"
         raise InputError("that is no span of time", hint) from None
     app, status, outcome, model, text = map(given.get, ("app", "status", "outcome", "model", "text"))
-    return query_of(app, since, until, status, outcome, model, text)
+    return query_of(app, since, until, status, outcome, model, text, given.get("session"), given.get("user"))
