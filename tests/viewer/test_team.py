@@ -79,3 +79,35 @@ def test_an_eval_says_what_it_tested_and_shows_both_answers(project, shop, view,
     (project / ".tine/experiments").mkdir()
     (project / ".tine/experiments/20260101T000000000000-eval.json").write_text(json.dumps(results))
     assert viewer.get("/experiments/20260101T000000000000-eval").count('class="worse"') == 1
+
+
+def test_an_eval_that_gives_the_labelled_outcome_is_an_improvement(project, shop, page):
+    run = shop.record()
+    run.label(outcome="declined")
+    project.tine("eval", run.id, "--at", 5, "--model", "gpt-4o-mini")
+    token = project.repo.add_token("reader", ["read"])
+    with Served(".tine") as served:
+        page.goto(f"{served.url}/sign-in")
+        page.get_by_label("Token").fill(token)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name=run.id[:12]).click()
+        page.get_by_role("link", name=re.compile("^eval ")).click()
+        expect(page.locator("h1")).to_contain_text("Passed")
+        expect(page.locator(".cases .tag.good")).to_have_text("improved")
+        expect(page.locator("main .bad, .worse")).to_have_count(0)
+        page.locator("#settings a").click()
+        expect(page).to_have_url(f"{served.url}/runs/{run.id}")
+
+
+def test_undated_imports_can_be_told_apart(project, view, page):
+    for question, status in [("Where is my order?", 200), ("Cancel it", 500)]:
+        asked = json.dumps({"model": "gpt-4o", "messages": [{"role": "user", "content": question}]})
+        said = json.dumps({"choices": [{"message": {"role": "assistant", "content": "Done."}}]})
+        request = {"method": "POST", "uri": f"{project.stage.url}/v1/chat/completions", "headers": {}, "body": asked}
+        response = {"status": {"code": status, "message": ""}, "headers": {}, "body": {"string": said}}
+        cassette = {"version": 1, "interactions": [{"request": request, "response": response}]}
+        (project / f"{status}.json").write_text(json.dumps(cassette))
+        project.tine("import", f"{status}.json")
+    page.goto(view().url)
+    expect(page.locator("tr", has_text="Where is my order?")).to_contain_text("undated")
+    expect(page.locator("tr", has_text="Cancel it").locator(".usage .bad")).to_have_text("1 error")

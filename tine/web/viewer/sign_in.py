@@ -38,6 +38,11 @@ def routes(store: Store) -> APIRouter:
     """Return the sign-in routes of a team's server, whose tokens last too long to be put in a URL."""
     router = APIRouter(include_in_schema=False)
 
+    @router.get(SIGN_IN)
+    def ask(request: Request) -> Response:
+        error = HttpError(401, "this server needs a token", "`tine token add NAME` makes one")
+        return explained(request, error, back=f"{request.scope.get('root_path', '')}/")
+
     @router.post(SIGN_IN)
     def sign_in(request: Request, form: Form) -> Response:
         check_origin(request)
