@@ -345,3 +345,24 @@ def test_tasks_that_print_in_another_order_are_equivalent_only_while_the_code_is
     assert replay.verdict == "equivalent" and "tasks and threads of unchanged code" in " ".join(replay.findings)
     project.edit("5 * bool", "6 * bool")
     project.diverged(run)
+
+
+def test_one_lock_out_of_turn_leaves_the_later_answers_in_order(project):
+    project.stage.routes["/slow"] = lambda handler, hit: (time.sleep(1), handler.reply({}))
+    run = project.record("""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        FIRST, SECOND, THIRD = 0, 0.5, 0
+        lock = threading.Lock()
+        def save(path, delay):
+            threading.Event().wait(delay)
+            with lock:
+                get(path)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(save, ["/first", "/second"], [FIRST, SECOND]))
+            pool.submit(save, "/third", THIRD)
+            get("/slow")
+            pool.submit(save, "/fourth", 0)
+    """)
+    project.edit("0, 0.5, 0", "0.5, 0, 0.5")
+    assert "order relaxed" in project.exact(run).notes[0]

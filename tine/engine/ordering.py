@@ -11,6 +11,7 @@ from tine.engine.waiting import Wait, until
 from tine.objects.model import Step
 
 _HEAD_START_SECONDS = 0.02
+_MOST_FREED = 6  # Each costs a stall, so after this many lanes the whole order is given up.
 
 
 class Sequencer:
@@ -33,6 +34,7 @@ class Sequencer:
         self._taken_early: set[int] = set()
         self._next = 0
         self._relaxed = False
+        self._freed: set[str] = set()  # These lanes were stuck, and no longer wait for their turns.
         self._held: list[int | None] = []  # The answers of these steps await their turn.
         self._looks = 0  # How often a held answer has looked whether its turn has come.
         self._lanes: dict[int | None, Lane] = {}
@@ -47,13 +49,16 @@ class Sequencer:
         self._relaxed = True
 
     def wait_for_turn(self, n: int | None) -> Wait[None]:
-        if self._relaxed or not self._turns[n]:
+        if self._is_free(n):
             return
         self._busy.pop(get_ident(), None)
         self._held.append(n)
         try:
-            if not (yield from until(partial(self.is_due, n), self.seconds(n))):
-                self._give_up(n)
+            freed = len(self._freed)
+            while not (yield from until(partial(self.is_due, n), self.seconds(n))):
+                if freed == len(self._freed):  # Otherwise the lane that was just freed may be all that it needs.
+                    self._give_up(n)
+                freed = len(self._freed)
         finally:
             self._held.remove(n)
         # Another thread may still be acting on its own answer, as it had time to do when answers were slow.
@@ -70,13 +75,15 @@ class Sequencer:
 
         That is no use to a task whose loop this very wait has blocked, and which so has not looked for its turn.
         """
-        was_relaxed, looks = self._relaxed, self._looks
-        if (yield from wait()) or was_relaxed:
-            return
-        if self._held and self._looks > looks and not self._relaxed:
-            self._give_up(self._held[0])
-        if self._relaxed:
-            yield from wait()
+        while True:
+            before, looks = (self._relaxed, len(self._freed)), self._looks
+            if (yield from wait()) or before[0]:
+                return
+            stuck = [n for n in self._held if not self._is_free(n)]
+            if before == (self._relaxed, len(self._freed)):
+                if not (stuck and self._looks > looks):
+                    return
+                self._give_up(stuck[0])
 
     def pass_turn(self, n: int | None) -> None:
         if self._turns[n] and not self._relaxed:
@@ -92,12 +99,19 @@ class Sequencer:
         return self._steps[n - 1].duration / 1e6 if n else 0
 
     def _give_up(self, n: int | None) -> None:
-        self._note(f"order relaxed: step {n} was answered before its recorded turn")
-        self.relax()
+        """Free one lane, as when it took a lock out of turn. The others still need the order, to keep from racing."""
+        assert n
+        if not self._freed:
+            self._note(f"order relaxed: step {n} was answered before its recorded turn")
+        self._freed.add(self._steps[n - 1].lane)
+        self._relaxed |= len(self._freed) > _MOST_FREED
+
+    def _is_free(self, n: int | None) -> bool:
+        return self._relaxed or not (n and self._turns[n]) or self._steps[n - 1].lane in self._freed
 
     def is_due(self, n: int | None) -> bool:
         self._looks += 1
-        return self._relaxed or not self._turns[n] or self._turns[n][0] == self._next
+        return self._is_free(n) or self._turns[n][0] == self._next
 
     def _take(self, n: int | None) -> None:
         if self._turns[n]:
