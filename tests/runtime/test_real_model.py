@@ -20,7 +20,10 @@ def say(messages):
     "openai-responses": """
 from openai import OpenAI
 def say(messages):
-    return OpenAI().responses.create(model="smol", input=messages, max_output_tokens=16, temperature=1.5).output_text
+    ascii_only = {"grammar": "root ::= [ -~]+"}  # The server answers 500 if the model draws half a character.
+    return OpenAI().responses.create(
+        model="smol", input=messages, max_output_tokens=16, temperature=1.5, extra_body=ascii_only
+    ).output_text
 """,
     "anthropic-messages": """
 from anthropic import Anthropic
