@@ -366,3 +366,19 @@ def test_one_lock_out_of_turn_leaves_the_later_answers_in_order(project):
     """)
     project.edit("0, 0.5, 0", "0.5, 0, 0.5")
     assert "order relaxed" in project.exact(run).notes[0]
+
+
+def test_a_changed_variable_that_reorders_what_tasks_print_diverges(project, monkeypatch):
+    monkeypatch.setenv("HOPS", "0")
+    run = project.record("""
+        import asyncio
+        async def say(word, hops):
+            for _ in range(hops):
+                await asyncio.sleep(0)
+            print(word)
+        async def main():
+            await asyncio.gather(say("one", int(os.environ["HOPS"])), say("two", 1))
+        asyncio.run(main())
+    """)
+    monkeypatch.setenv("HOPS", "5")
+    project.diverged(run)

@@ -230,7 +230,8 @@ class Replayer:
             return False
         if Loosened(None, INTERLEAVED) in builder.loosened:
             return True
-        if Loosened(None, RACED) in builder.loosened and builder.manifest.code == self._base.manifest.code:
+        before, now = ((m.code, m.files, m.variables, m.launch[1:]) for m in (self._base.manifest, builder.manifest))
+        if Loosened(None, RACED) in builder.loosened and before == now:
             return True
         old = self._source.text(recorded.stdout)
         new = builder.blobs.get(builder.outcome.stdout or "", b"").decode(errors="backslashreplace")
