@@ -1,5 +1,7 @@
 """Cached replay: exact when the code does the same, and never otherwise."""
 
+import os
+
 import pytest
 
 from tests.project import FIRST_LINE
@@ -225,3 +227,15 @@ def test_program_that_is_not_python_is_refused(project):
     assert "nothing was captured" in project.tine("record", "--", "sh", "-c", "echo paid >> ledger.txt").stderr
     assert project.json("replay", code=4)["verdict"] == "refused"
     assert (project / "ledger.txt").read_text() == "paid\n"
+
+
+def test_an_edit_that_python_would_miss_in_its_bytecode_is_seen(project, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    prompts = project / "prompts.py"
+    prompts.write_text('GREETING = "Hi"')
+    run, was = project.record("import prompts; ask(prompts.GREETING)"), prompts.stat()
+    assert list(project.folder.glob("__pycache__/prompts.*.pyc"))
+    project.exact(run)
+    prompts.write_text('GREETING = "Ho"')
+    os.utime(prompts, ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert project.diverged(run).step == 1

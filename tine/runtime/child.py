@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,7 +40,7 @@ from tine.store.journal import JournalFile
 
 # These only find an interpreter and start it.
 _PLAIN_LAUNCHERS = re.compile("uv|env|poetry|pipenv|pdm|hatch|conda|pyenv|dotenv|timeout|nice|time")
-_exit = os._exit
+_exit, _stat = os._exit, os.stat
 _covering: list[tuple[Engine, Callable[..., None]]] = []  # The engine of the whole process, and how it ends.
 
 
@@ -60,6 +61,8 @@ def attach(scratch: str, boot_folder: str) -> None:
         from tine.runtime.debugger import attaching, clock
 
         clock.install()  # It goes beneath the clock's boundary.
+    if plan.run:
+        _ignore_stale_bytecode()
     engine = _start_engine(plan, journal, halt)
     engine.recorder.describe("hash_seed", hash_seed)
     engine.recorder.append(Attached(_confine(engine) if plan.mode in ("replay", "rerun") else ""))
@@ -156,6 +159,21 @@ def _watch_exits() -> None:
 
     apply([Patch(os, "_exit", finishing_first)])
     os.register_at_fork(after_in_child=leave_to_parent)
+
+
+def _ignore_stale_bytecode() -> None:
+    """Python misses an edit that keeps a file's size and is made in the same second. The old code would then pass."""
+
+    def checking(original: Function) -> Function:
+        def get_data(loader: SourceFileLoader, path: str) -> Any:
+            is_own_bytecode = str(path).endswith(".pyc") and frames.is_own_file(loader.path)
+            if is_own_bytecode and _stat(path).st_mtime_ns <= _stat(loader.path).st_ctime_ns:
+                raise FileNotFoundError(path)
+            return original(loader, path)
+
+        return get_data
+
+    apply([Patch(SourceFileLoader, "get_data", checking)])
 
 
 def _restore_environment(plan: Plan, boot_folder: str) -> None:
