@@ -253,3 +253,21 @@ def test_the_ids_of_tool_calls_vary_with_the_models_text_unless_the_model_chose_
     assert not tine.evaluate(run, edits={"model": "same"}, strict=True).ok
     assert tine.evaluate(run, edits={"model": "same"}, strict=True, may_vary=["model-text"]).ok
     assert not tine.evaluate(run, edits={"model": "wrong"}, strict=True, may_vary=["model-text"]).ok
+
+
+def test_the_models_text_stands_only_for_the_same_answer(project):
+    project.stage.next_move = lambda model, said, _: Answer(f"The {said[-1].text} text of {model}.")
+    run = project.record("""
+        draft, final = ask("rough"), ask("polished")
+        post("/send", {"text": final})
+    """)
+    options = {"edits": {"model": "other"}, "strict": True, "may_vary": ["model-text"]}
+    assert tine.evaluate(run, **options).ok
+    project.edit('"text": final', '"text":  draft')
+    assert not tine.evaluate(run, **options).ok
+
+
+def test_the_result_that_may_vary_is_no_field_of_an_effect():
+    changes = [Difference("result", "reply", 1, 2), Difference("POST shop/review", "result", "pass", "fail")]
+    assert [change.may_vary for change in marked(changes, ["result"])] == [True, False]
+    assert [change.may_vary for change in marked(changes, ["*/review result"])] == [False, True]

@@ -1,24 +1,21 @@
 """What a trial changed in the effects and the result of its run, and which of those changes may vary."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tine.api import Run
-from tine.engine.effect_changes import Difference, Effect, effect_changes, ending_changes
+from tine.engine.effect_changes import ENDING, Difference, Effect, effect_changes, ending_changes
 from tine.engine.loose_keys import Volatile
 from tine.experiments.scoring import canonical
+from tine.experiments.wording import Wording
 from tine.history.contents import readable_outcome
 from tine.objects.exchange import Request
-from tine.providers.wire import decode_json
 
 OUTCOME = "outcome"
 MODEL_TEXT = "model-text"
-_FEWEST_WORDS = 3  # A shorter answer is more likely a decision than a wording.
-_PROVIDER_ID = re.compile(r'"(?:id|call_id)": ?"((?:resp|msg|rs|fc|call|toolu|chatcmpl)[_-][\w-]{8,})"')
 
 
 def changes_between(olds: Sequence[Run], news: Sequence[Run], rules: Sequence[str] = ()) -> list[Difference]:
@@ -56,12 +53,10 @@ def marked(
     changes: Iterable[Difference], may_vary: Sequence[str], olds: Sequence[Run] = (), news: Sequence[Run] = ()
 ) -> list[Difference]:
     """Mark the changes that the patterns name. No pattern excuses an effect that is added or dropped."""
-    texts = [_prose(side) if MODEL_TEXT in may_vary else [] for side in (olds, news)]
+    wording = Wording(olds, news) if MODEL_TEXT in may_vary else None
 
     def is_free(change: Difference) -> bool:
-        is_wording = (
-            any(texts) and change.where != OUTCOME and _without(change.old, texts[0]) == _without(change.new, texts[1])
-        )
+        is_wording = wording and change.where != OUTCOME and wording.explains(change.old, change.new)
         return is_wording or any(_names(pattern, change) for pattern in may_vary)
 
     return [replace(each, may_vary=each.kind == "changed" and is_free(each)) for each in changes]
@@ -69,6 +64,8 @@ def marked(
 
 def _names(pattern: str, change: Difference) -> bool:
     """A pattern names an effect, or a field by any part of its path, or both. It covers all that is within."""
+    if pattern in (*ENDING, OUTCOME):  # An effect may have a field of the same name.
+        return pattern == change.where
     path = change.field
     ends = [n for n, mark in enumerate(f"{path}.") if mark in ".["]
     starts = [0, *(n + 1 for n, mark in enumerate(path) if mark == ".")]
@@ -86,31 +83,3 @@ def _effects(run: Run, volatile: Volatile) -> Iterable[Effect]:
 
 def _ending(run: Run, volatile: Volatile) -> dict[str, Any]:
     return readable_outcome(run._record.outcome, lambda id_: volatile.masked(run._objects.text(id_)).encode())
-
-
-def _prose(runs: Sequence[Run]) -> list[str]:
-    """Return what the models said in words, as it stands in text and in JSON, and their ids, with the longest first."""
-    said = {step.answer.text.strip() for run in runs for step in run.steps if step.answer}
-    prose = [text for text in said if len(text.split()) >= _FEWEST_WORDS and not _is_data(text)]
-    escaped = (json.dumps(text, ensure_ascii=only)[1:-1] for text in prose for only in (True, False))
-    return sorted({*prose, *escaped, *_ids(runs)}, key=len, reverse=True)
-
-
-def _ids(runs: Sequence[Run]) -> set[str]:
-    """Return the ids that providers gave to answers and tool calls, which a program keeps with its history."""
-    steps = [(step, step.answer) for run in runs for step in run.steps if step.answer]
-    chosen = json.dumps([[answer.text, *(call.arguments for call in answer.tool_calls)] for _, answer in steps])
-    bodies = (step.contents().output.decode(errors="replace") for step, _ in steps)
-    return {id_ for body in bodies for id_ in _PROVIDER_ID.findall(body) if id_ not in chosen}
-
-
-def _is_data(text: str) -> bool:
-    return text.startswith("```") or isinstance(decode_json(text), dict | list)
-
-
-def _without(value: Any, texts: Sequence[str]) -> Any:
-    if not isinstance(value, str):
-        return [json.dumps(value, sort_keys=True)]
-    for text in texts:
-        value = value.replace(text, "\0")
-    return value.strip()
