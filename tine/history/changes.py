@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from itertools import groupby, zip_longest
 from typing import Any, Literal
 
+from tine.history.alignment import opcodes
 from tine.history.contents import plain_json
 from tine.objects.common_bytes import common_items
 from tine.objects.exchange import Request
@@ -16,7 +16,6 @@ from tine.objects.keys import canonical_headers, without_boundary
 Part = tuple[Literal["same", "removed", "added"], str]
 
 _CONTEXT = 60
-_MAX_COMPARISONS = 4_000_000  # beyond this the matcher, which is quadratic, compares larger pieces
 _WORDS = re.compile(r"\w+(?:[-.]\w+)*|\s+|[^\w\s]")
 _LINES = re.compile(r"[^\n.]*[\n.]|[^\n.]+")
 _ABSENT: Any = object()
@@ -71,18 +70,6 @@ def changes(path: str, old: Any, new: Any) -> Iterator[Change]:
 
 def _json(value: Any) -> str:
     return "" if value is _ABSENT else json.dumps(value, sort_keys=True, ensure_ascii=False)
-
-
-def opcodes(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[str, int, int, int, int]]:
-    """Yield difflib's opcodes, with the common ends taken off first and a bound on the work."""
-    head = common_items(old, new)
-    tail = common_items(old[head:][::-1], new[head:][::-1])
-    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
-    yield "equal", 0, head, 0, head
-    matcher = SequenceMatcher(None, a, b, autojunk=len(a) * len(b) > _MAX_COMPARISONS // 100)
-    for op, a0, a1, b0, b1 in matcher.get_opcodes():
-        yield op, head + a0, head + a1, head + b0, head + b1
-    yield "equal", len(old) - tail, len(old), len(new) - tail, len(new)
 
 
 def word_diff(old: str, new: str) -> list[Part]:

@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Literal
 
-from tine.history.changes import Change, changes, head_changes, opcodes, request_changes
+from tine.history.alignment import opcodes
+from tine.history.changes import Change, changes, head_changes, request_changes
 from tine.history.contents import Contents, contents, plain_json, readable_outcome
 from tine.objects.common_bytes import common_items
 from tine.objects.model import RunRecord, Step
