@@ -67,3 +67,77 @@ def test_a_sleep_waits_for_the_answer_that_came_before_its_end(project, monkeypa
     monkeypatch.setenv("SLOW", "1.2")
     assert run.outcome.stdout == "['call', 'nap']\n"
     project.exact(run)
+
+
+def without_waits(project, source):
+    """Records with waits of a tenth of a second, and replays with waits of a day, which no test would outlast."""
+    run = project.record(source)
+    project.edit("WAIT = 0.1", "WAIT = 86400")
+    project.exact(run)
+    return run.outcome.stdout
+
+
+def test_a_replay_skips_the_waits_of_threads_and_tasks(project):
+    said = without_waits(project, """
+        import asyncio, time
+        from concurrent.futures import ThreadPoolExecutor
+        WAIT = 0.1
+        time.sleep(WAIT)
+        with ThreadPoolExecutor(3) as pool:
+            print(list(pool.map(lambda n: time.sleep(n * WAIT) or n, (3, 1))))
+        async def main():
+            print(await asyncio.gather(*(asyncio.sleep(n * WAIT, n) for n in (2, 1))))
+            await asyncio.to_thread(lambda: time.sleep(WAIT))
+        asyncio.run(main())
+    """)  # fmt: skip
+    assert said == "[3, 1]\n[2, 1]\n"
+
+
+def test_a_librarys_back_off_is_skipped_and_its_deadline_still_comes(project):
+    said = without_waits(project, """
+        import tenacity
+        WAIT = 0.1
+        tries = tenacity.Retrying(wait=tenacity.wait_fixed(5 * WAIT), stop=tenacity.stop_after_delay(3 * WAIT))
+        try:
+            tries(lambda: get("/orders") / 0)
+        except tenacity.RetryError as error:
+            print(error.last_attempt.attempt_number)
+    """)  # fmt: skip
+    assert said == "2\n"
+
+
+def test_a_time_out_comes_in_its_place_among_skipped_waits(project):
+    said = without_waits(project, """
+        import asyncio
+        WAIT = 0.1
+        async def main():
+            waiting = asyncio.create_task(asyncio.wait_for(asyncio.Event().wait(), 5 * WAIT))
+            for n in (1, 8):
+                await asyncio.sleep(n * WAIT), print(waiting.done())
+            waiting.exception()
+        asyncio.run(main())
+    """)  # fmt: skip
+    assert said == "False\nTrue\n"
+
+
+@pytest.mark.parametrize("work", ["Timer(0.1, done.append, [1])", "Thread(target=lambda: done.append(3**300_000))"])
+def test_a_wait_is_not_skipped_while_another_thread_may_use_it(project, work):
+    run = project.record(f"""
+        import threading, time
+        done = []
+        threading.{work}.start()
+        time.sleep(1.5), print(len(done))
+    """)
+    assert run.outcome.stdout == "1\n"
+    project.exact(run)
+
+
+def test_a_rerun_waits_between_live_calls(project):
+    run = project.record("""
+        import time
+        ask("One")
+        began = time.clock_gettime(time.CLOCK_MONOTONIC)
+        time.sleep(0.3)
+        ask(str(time.clock_gettime(time.CLOCK_MONOTONIC) - began >= 0.3))
+    """)
+    assert run.fork(1, model="other").rerun().step(2).contents().messages[0].text == "True"

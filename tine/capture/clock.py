@@ -15,7 +15,8 @@ from tine.capture.boundary import Boundary, Function, Patch, set_attribute, wher
 from tine.capture.reads import read
 from tine.engine import frames, lanes
 
-_time_ns = time.time_ns
+_time_ns, _monotonic = time.time_ns, time.monotonic
+_skipped = 0.0  # The seconds of all waits that were skipped.
 _TIMERS = ("monotonic", "perf_counter", "process_time")
 _TIME_FUNCTIONS = ("time", "time_ns", "gmtime", "localtime", "ctime", "asctime", "strftime")
 _MONOTONIC = ("monotonic", "monotonic_ns")
@@ -36,6 +37,16 @@ def timezone() -> str:
     return f"<{local.tm_zone}>{'-' if local.tm_gmtoff > 0 else '+'}{hours}:{minutes:02}"
 
 
+def timer() -> float:
+    """Return what `time.monotonic` tells a library, whose deadlines must come as if no wait had been skipped."""
+    return _monotonic() + _skipped
+
+
+def skip_to(moment: float) -> None:
+    global _skipped
+    _skipped = max(_skipped, moment - _monotonic())
+
+
 def _counter(kind: str, original: Function, nanoseconds: Callable[[], int], divisor: float = 0) -> Function:
     # A library times its work with `perf_counter`, and may store that. With the other timers it mostly waits.
     own_code_only = kind not in ("clock", "timer perf_counter")
@@ -46,6 +57,8 @@ def _counter(kind: str, original: Function, nanoseconds: Callable[[], int], divi
             frame = sys._getframe(1)
             if lanes.current() and _only_measures(frames.package_of(frame), frame.f_code.co_filename):
                 value = read(f"{kind} of {frame.f_globals.get('__name__')}", nanoseconds)
+        if value is None and _skipped and kind == "timer monotonic":
+            return original() + (_skipped if divisor else int(_skipped * 1e9))
         if value is None:
             return original()
         return value / divisor if divisor else value
@@ -140,7 +153,7 @@ def _patches(time: Any) -> list[Patch]:
         # A subclass of datetime would miss earlier imports, and break libraries that check for the exact type.
         *(Patch(cls, name, partial(_date_method, name)) for cls, name in _DATE_METHODS),
     ]
-    for name, kind in (("time", "clock"), *((timer, f"timer {timer}") for timer in _TIMERS)):
+    for name, kind in (("time", "clock"), *((each, f"timer {each}") for each in _TIMERS)):
         counter = partial(_counter, kind, nanoseconds=getattr(time, f"{name}_ns"))
         patches += Patch(time, name, partial(counter, divisor=1e9)), Patch(time, f"{name}_ns", counter)
     return patches

@@ -1,42 +1,100 @@
-"""The sleeps of the program's own code, under `time`, asyncio, anyio and trio. A library's sleeps only pass time."""
+"""Sleeps, under `time`, asyncio, anyio and trio.
+
+The program's own sleeps keep their recorded order, and a library's only pass time. While all answers come from the
+record, a wait during which nothing else could happen is skipped: the timers move on to its end.
+"""
 
 import sys
+import threading
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from tine.capture import clock, idle
 from tine.capture.boundary import Boundary, Function, Patch
-from tine.engine import frames
-from tine.engine.session import Session, current_recorded
+from tine.engine import frames, lanes
+from tine.engine.session import Part, Session, current_recorded
+
+Slices = Generator[float, None, None]  # The times to sleep. If it is dropped before its end, the sleep was cancelled.
 
 _SLICE_SECONDS = 0.005
 _CUT_OFF = -1
 
 
-def _sleeper(seconds: Any) -> Session | None:
-    if not (isinstance(seconds, int | float) and seconds > 0 and (session := current_recorded())):
+@dataclass(eq=False)
+class _Sleep:
+    end: float
+    thread: threading.Thread
+    loop: Any
+    may_be_skipped: bool
+
+
+class _Sleepers(Part):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.now: set[_Sleep] = set()
+
+    def skip_ahead(self, sleep: _Sleep) -> None:
+        """Move the timers to the moment at which the next sleep ends or a timer fires."""
+        with self.session.locked():
+            if not self.session.sleeps.may_skip():
+                return
+            # A task that sleeps says nothing of the other tasks of its thread.
+            blocked = [each for each in self.now if each.loop is None or each.loop is sleep.loop]
+            until = min(each.end for each in blocked)
+            if sleep.loop:
+                until = min(until, idle.next_timer(sleep.loop, sum(each.loop is sleep.loop for each in blocked) - 1))
+            if until > clock.timer() and idle.threads_are_idle({each.thread for each in blocked}):
+                clock.skip_to(until)
+
+
+def _slices(seconds: Any, *, is_awaited: bool) -> Slices | None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < idle.FOREVER and (session := current_recorded())):
         return None
     frame: Any = sys._getframe(2)
     while frames.package_of(frame) == "anyio" and frame.f_code.co_name == "sleep":
         frame = frame.f_back
-    return session if frames.package_of(frame) == frames.OWN else None
+    is_own = frames.package_of(frame) == frames.OWN
+    if not (is_own or (seconds > _SLICE_SECONDS and session.sleeps.may_skip())):
+        return None
+    task = lanes.running_task() if is_awaited else None
+    loop = task.get_loop() if task else None
+    # The timers of trio and gevent cannot be moved.
+    may_be_skipped = task is not None if is_awaited else "gevent" not in sys.modules
+    sleep = _Sleep(clock.timer() + seconds, threading.current_thread(), loop, may_be_skipped)
+    return _in_order(session, sleep, seconds) if is_own else _until_end(session, sleep)
 
 
-def _slices(session: Session, seconds: float) -> Generator[float, None, None]:
-    """Yield the times to sleep. If the generator is dropped before its end, the sleep was cancelled."""
+def _until_end(session: Session, sleep: _Sleep, place: int | None = None) -> Slices:
+    """Sleep to the end, or until an answer waits for the sleep that has this place."""
+    sleepers = session.part(_Sleepers)
+    try:
+        if sleep.may_be_skipped:
+            with session.locked():
+                sleepers.now.add(sleep)
+        while True:
+            yield min(max(sleep.end - clock.timer(), 0), _SLICE_SECONDS)
+            if clock.timer() >= sleep.end or (place is not None and session.sleeps.is_due(place)):
+                break
+            if sleep.may_be_skipped:
+                sleepers.skip_ahead(sleep)
+    finally:
+        with session.locked():
+            sleepers.now.discard(sleep)
+
+
+def _in_order(session: Session, sleep: _Sleep, seconds: float) -> Slices:
     order, place = session.order("sleep"), _CUT_OFF
-    expected, deadline = order.expected(), monotonic() + seconds
+    expected, real_end = order.expected(), monotonic() + seconds
     seen = session.order("sleep arrivals")
     try:
-        if expected in (None, _CUT_OFF):
+        if expected is None or expected == _CUT_OFF:
             yield seconds
         else:
-            while (left := deadline - monotonic()) > 0:
-                yield min(left, _SLICE_SECONDS)
-                if session.sleeps.is_due(expected or 0):
-                    break
-            while session.sleeps.is_early(expected or 0, seen.expected() or 0, deadline):
+            yield from _until_end(session, sleep, expected)
+            while session.sleeps.is_early(expected, seen.expected() or 0, real_end):
                 yield _SLICE_SECONDS
         with session.locked():
             place = session.sleeps.ended
@@ -48,26 +106,26 @@ def _slices(session: Session, seconds: float) -> Generator[float, None, None]:
 
 def _blocking(original: Function) -> Function:
     def sleep(*arguments: Any, **options: Any) -> None:  # gevent's takes other arguments.
-        session = _sleeper(arguments[0]) if arguments else None
-        if session is None:
+        slices = _slices(arguments[0], is_awaited=False) if arguments else None
+        if slices is None:
             original(*arguments, **options)
             return
-        for part in _slices(session, arguments[0]):
-            original(part, *arguments[1:], **options)
+        with closing(slices):
+            for part in slices:
+                original(part, *arguments[1:], **options)
 
     return sleep
 
 
 def _awaited(original: Function) -> Function:
     async def sleep(*arguments: Any, **options: Any) -> Any:
-        session = _sleeper(arguments[0]) if arguments else None
-        if session is None:
+        slices = _slices(arguments[0], is_awaited=True) if arguments else None
+        if slices is None:
             return await original(*arguments, **options)
-        result = None
-        with closing(_slices(session, arguments[0])) as slices:
+        with closing(slices):
             for part in slices:
-                result = await original(part, *arguments[1:], **options)
-        return result
+                await original(part)
+        return arguments[1] if len(arguments) > 1 else options.get("result")
 
     return sleep
 

@@ -147,9 +147,8 @@ class Engine:
             self.background = Background(source, store, plan.run, base, end)
             self.start_up_reads = RecordedReads(self.background.reads(), lambda name: None, lambda: None)
             self.setting_up = lambda: lanes.entered(Lane(self, "set-up", is_recorded=False))
-        self.sleeps = Sleeps(
-            self.reads, lambda: self.recorder.arrivals, keeps_order=self.is_strict and plan.run == self.playback.base_id
-        )
+        keeps_order = self.is_strict and plan.run == self.playback.base_id
+        self.sleeps = Sleeps(self.reads, lambda: self.recorder.arrivals, self._may_skip_waits, keeps_order=keeps_order)
         self.recorder = Recorder(
             journal, None if self.is_strict else write or store.write, self.credentials, self.reads
         )
@@ -335,6 +334,14 @@ class Engine:
     def _keep_surrounding(self, value: str, kind: str) -> None:
         if self.rules != FIRST_RULES:
             self.recorder.describe("surroundings", kind, value)
+
+    def _may_skip_waits(self) -> bool:
+        """A wait counts once the world is asked, and where other processes or a program that goes on share the time."""
+        if not self._halt or self.siblings.exist or self.debugger:
+            return False
+        if self.plan.mode == "resume":
+            return not self.matcher.prefix_is_served()
+        return self.is_strict or (self.plan.mode == "rerun" and not self.matcher.is_past_prefix)
 
     def _wait_for_sleeps(self, n: int) -> Wait[None]:
         return self.sleeps.before_answer(self.playback.base.steps[n - 1], self._sequencer.seconds(n))

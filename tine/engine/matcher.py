@@ -16,10 +16,11 @@ call must come after all that its step came after. Another task may just be slow
 to wait once before it calls that a difference.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from tine.engine.call import Call, endpoint_of, statement_of
@@ -189,12 +190,16 @@ class StepIndex:
         self.steps = dict(enumerate(steps, 1))
         self.unused = set(self.steps)
         self._first_unused = 1
-        self._unclaimed: dict[Id, list[int]] = defaultdict(list)
+        self.by_key: dict[Id, list[int]] = defaultdict(list)
+        self._unclaimed: dict[Id, deque[int]] = defaultdict(deque)
+        self._unclaimed_in_lane: dict[tuple[Id, str], deque[int]] = defaultdict(deque)
         self._predecessors: dict[int, list[int]] = {}
         numbers = {id_: n for n, id_ in enumerate(ids, 1)}
         latest_in_lane: dict[str, int] = {}
         for n, step in self.steps.items():
+            self.by_key[step.key].append(n)
             self._unclaimed[step.key].append(n)
+            self._unclaimed_in_lane[step.key, step.lane].append(n)
             parents = [numbers.get(parent, 0) for parent in step.parents]
             self._predecessors[n] = [*parents, latest_in_lane.get(step.lane, 0)]
             latest_in_lane[step.lane] = n
@@ -210,21 +215,34 @@ class StepIndex:
         )
 
     def claim(self, keys: Keys, lane: str) -> int | None:
-        """Take the best step that has one of the keys, so that no other call can match it."""
-        n = min(
-            self.candidates(keys), key=lambda n: (self.steps[n].lane != lane, not self.is_ready(n), n), default=None
-        )
+        """Take the best step that has one of the keys, so that no other call can match it.
+
+        A step of the call's own lane is best, then one that is ready, and then the earliest.
+        """
+        own = [(self._unclaimed_in_lane.get((key, lane), ()), numbers) for key, numbers in keys]
+        n = self._best(own) or self._best([(self._unclaimed.get(key, ()), numbers) for key, numbers in keys])
         if n:
-            self._unclaimed[self.steps[n].key].remove(n)
+            step = self.steps[n]
+            self._unclaimed[step.key].remove(n)
+            self._unclaimed_in_lane[step.key, step.lane].remove(n)
         return n
+
+    def _best(self, queues: Sequence[tuple[Iterable[int], range]]) -> int | None:
+        """Each queue is in order, and is read only up to its first step that fits. Requests may repeat without end."""
+        for fits in (self.is_ready, bool):
+            firsts = [next((n for n in queue if n in numbers and fits(n)), None) for queue, numbers in queues]
+            if any(firsts):
+                return min(filter(None, firsts))
+        return None
 
     def masks(self) -> tuple[str, str]:
         return _mask(self.unused), _mask(n for numbers in self._unclaimed.values() for n in numbers)
 
     def keep_only(self, unused: int, unclaimed: int) -> None:
         self.unused = {n for n in self.unused if unused >> n & 1}
-        for numbers in self._unclaimed.values():
-            numbers[:] = [n for n in numbers if unclaimed >> n & 1]
+        for numbers in (*self._unclaimed.values(), *self._unclaimed_in_lane.values()):
+            for n in [n for n in numbers if not unclaimed >> n & 1]:
+                numbers.remove(n)
 
     def is_ready(self, n: int) -> bool:
         """Return whether the program has asked for every step that this one came after."""
@@ -307,8 +325,12 @@ class Matcher:
     def expects(self, keys: Keys) -> bool:
         """Return whether a call may be one of the run's own steps. After the fork point its order does not matter."""
         if self._added:
-            return any(step.key == key for step in self._steps.values() for key, _ in keys)
+            return any(key in self.index.by_key for key, _ in keys)
         return self.index.expects(keys)
+
+    @property
+    def is_past_prefix(self) -> bool:
+        return self._added > 0
 
     def is_in_prefix(self, n: int | None) -> bool:
         return n is not None and n < self._prefix_end and n not in self._cut_off
@@ -439,11 +461,12 @@ class Matcher:
 
     def _same_effect(self, query: Query) -> Reuse | None:
         """Answer as the very same effect was answered, also if that was a refusal or the code now repeats it."""
-        call = query.call
-        same = [n for n, step in self._steps.items() if step.key == call.key and step.error not in _NO_ANSWERS]
-        if query.matched in same:
-            return self._reuse(query.matched, call)
-        return self._reuse(same[-1], call) if same and call.kind != "file" else None
+        call, matched = query.call, [query.matched] if query.matched else []
+        repeated = reversed(self.index.by_key.get(call.key, []) if call.kind != "file" else [])
+        for n in chain(matched, repeated):
+            if self._steps[n].key == call.key and self._steps[n].error not in _NO_ANSWERS:
+                return self._reuse(n, call)
+        return None
 
     def _simulate(self, query: Query) -> Simulate | None:
         """A model can stand in for a service or a tool. The answers of a driver have a form that it would miss."""

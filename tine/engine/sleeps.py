@@ -21,9 +21,11 @@ def _number(step: Id) -> int:
 
 
 class Sleeps:
-    def __init__(self, reads: RecordedReads, arrivals: Callable[[], int], *, keeps_order: bool) -> None:
+    def __init__(
+        self, reads: RecordedReads, arrivals: Callable[[], int], may_skip: Callable[[], bool], *, keeps_order: bool
+    ) -> None:
         """`arrivals` counts the beginnings, heads, chunks and ends of steps so far."""
-        self._reads, self.arrivals, self._keeps_order = reads, arrivals, keeps_order
+        self._reads, self.arrivals, self.may_skip, self._keeps_order = reads, arrivals, may_skip, keeps_order
         self.ended = 0
         self._awaited = 0
         recorded = reads.take_all(_NAME)
