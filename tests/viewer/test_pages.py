@@ -122,7 +122,7 @@ def test_only_what_was_changed_becomes_an_edit(project, support, view):
     for n, form, edits in [
         (2, {"result": '{"lost": true}', "model": "gpt-4o"}, [("result", {"lost": True})]),
         (4, {"prompt": "@agent.py\r\nplease", "result": ""}, [("prompt", "@agent.py\nplease")]),
-        (4, {"tool:read_policy": "No returns", "model": "x"}, [("tool-result", "No returns"), ("model", "x")]),
+        (4, {"tool:read_policy#1": '"No returns"', "model": "x"}, [("tool-result", '"No returns"'), ("model", "x")]),
         (4, {"result": "No."}, [("result", "No.")]),
     ]:
         assert viewer.get(viewer.request(f"/runs/{support.id}/fork/{n}", form).getheader("location"))
@@ -137,7 +137,8 @@ def test_a_refused_fork_or_rerun_says_why(project, support, view):
     assert viewer.request(rerun, {"max_cost": "a lot"}).status == 400
     first, second = (viewer.request(rerun, {"max_cost": "0"}) for _ in range(2))
     assert first.getheader("location") == second.getheader("location")
-    assert "--max-cost" in finished(viewer, first).text and project.stage.hits == []
+    advice = finished(viewer, first).text
+    assert "Try again with a budget above $0" in advice and "--" not in advice and project.stage.hits == []
 
 
 @pytest.mark.parametrize("file", ["run.tine", "trace.json"])

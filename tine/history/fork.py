@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import UNSET
 
 from tine.errors import InputError
+from tine.history.context import earlier_messages
 from tine.objects.codec import encode, parse_exact
 from tine.objects.ids import Id, blob_id, short
 from tine.objects.model import DECLARED_KINDS, FIRST_RULES, UNKNOWN_MODEL, Edit, Lineage, RunRecord, Step
@@ -98,7 +99,8 @@ class _Editor:
         for name, value in sorted(edits.tool_results.items(), key=lambda pair: split_tool(pair[0])[1] is not None):
             tool, k = split_tool(name)
             # A tool that is a step of its own gives the value to the program. Any other is rewritten for the model.
-            declared = any(_tool_of(step) == tool for step in self._steps(self._at))
+            later = () if self._base.manifest.imported else self._steps(self._at)
+            declared = any(_tool_of(step) == tool for step in later)
             if k is not None:
                 self._check_number(tool, k, declared)
             name = tool if k is None else f"{tool}#{k}"
@@ -190,10 +192,14 @@ class _Editor:
     def _latest_prompt(self) -> str:
         found = self._next_model_request()
         named = found and prompts(found[0], found[2])
-        if not named:
-            hint = "fork at or before a model step whose request holds the prompt"
-            raise InputError(f"there is no user message to replace from step {self._at} on", hint)
-        return named[-1][0]
+        if named:
+            return named[-1][0]
+        asked = next((step for step in self._steps(self._at) if step.call), None)
+        for message in reversed(earlier_messages(self._source, asked) if asked else ()):  # A log holds it only once.
+            if message.role == "user":
+                return short(blob_id(message.text.encode()))
+        hint = "fork at or before a model step whose request holds the prompt"
+        raise InputError(f"there is no user message to replace from step {self._at} on", hint)
 
     def _check_field(self, edit: Edit, value: Any) -> None:
         if edit.name == "stream":

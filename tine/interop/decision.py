@@ -13,6 +13,7 @@ from tine.objects.ids import blob_id, short
 from tine.objects.model import Edit, Step
 from tine.providers import provider_of
 from tine.providers.base import Message, ToolCall
+from tine.providers.edits import results_named
 from tine.providers.wire import Json, as_text, mapping
 from tine.store.source import ObjectSource
 
@@ -49,7 +50,7 @@ class RebuiltRequest:
             named = (m.role == "user" and edit.name.startswith(short(blob_id(m.text.encode()))) for m in messages)
             targets = [n for n, is_named in enumerate(named) if is_named][-1:]
         else:
-            targets = [n for n, message in enumerate(messages) if message.role == "tool" and message.name == edit.name]
+            targets = results_named(messages, edit.name)
         for n in targets:
             messages[n] = replace(messages[n], text=as_text(value))
         if targets:

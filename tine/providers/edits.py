@@ -8,7 +8,7 @@ from typing import Any
 from tine.errors import InputError
 from tine.objects.ids import blob_id, short
 from tine.objects.model import Edit
-from tine.providers.base import Answer, Provider, Rewrite, ToolCall, tool_call_of
+from tine.providers.base import Answer, Message, Provider, Rewrite, ToolCall, tool_call_of
 from tine.providers.earlier_turns import rewrite_turns
 from tine.providers.translation import moves, split_target
 from tine.providers.wire import Json, as_text, mapping, objects
@@ -35,7 +35,9 @@ def apply_edit(
     if edit.op == "prompt":
         targets = [rewrite for name, rewrite in prompts(provider, request) if name == edit.name]
     elif edit.op == "tool-result":
-        targets = _tool_results(provider, request, edit.name, calls)
+        turns = provider.turns(request, calls)
+        places = results_named([message for message, _ in turns], edit.name, calls)
+        targets = [rewrite for at in places if (rewrite := turns[at][1])]
     for rewrite in targets:
         rewrite(value)
     return url if targets else None
@@ -47,16 +49,23 @@ def split_tool(name: str) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (name, None)
 
 
-def _tool_results(provider: Provider, request: Json, name: str, calls: Sequence[ToolCall]) -> list[Rewrite]:
-    """The Kth result answers the run's Kth call, wherever the history begins. Without ids, the request is counted."""
-    tool, k = split_tool(name)
-    found = [(m, rewrite) for m, rewrite in provider.turns(request, calls) if m.role == "tool" and m.name == tool]
+def result_numbers(messages: Sequence[Message], tool: str, calls: Sequence[ToolCall]) -> dict[int, int | None]:
+    """Return the place of each result of a tool, with its K.
+
+    The Kth result answers the run's Kth call, wherever the history begins. Without ids, the messages are counted.
+    """
+    found = {at: m.call_id for at, m in enumerate(messages) if m.role == "tool" and m.name == tool}
     ids = [call.id for call in calls if call.name == tool]
-    if k and ids and all(ids) and len(set(ids)) == len(ids) and all(m.call_id for m, _ in found):
-        found = [pair for pair in found if pair[0].call_id in ids[k - 1 : k]]
-    elif k:
-        found = found[k - 1 : k]
-    return [rewrite for _, rewrite in found if rewrite]
+    numbers = {id_: k for k, id_ in enumerate(ids, 1) if id_}
+    if ids and len(numbers) == len(ids) and all(found.values()):
+        return {at: numbers.get(id_) for at, id_ in found.items()}
+    return {at: k for k, at in enumerate(found, 1)}
+
+
+def results_named(messages: Sequence[Message], name: str, calls: Sequence[ToolCall] = ()) -> list[int]:
+    """Return the places of the results that NAME or NAME#K stands for."""
+    tool, k = split_tool(name)
+    return [at for at, number in result_numbers(messages, tool, calls).items() if k in (None, number)]
 
 
 def prompts(provider: Provider, request: Json) -> list[tuple[str, Rewrite]]:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tine.errors import missing_extra
+from tine.providers.base import Message
 from tine.report.text import safe
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _RENDERED = 20_000  # Longer text is shown as it is, since parsing it would hold the page up.
 _PATCH = re.compile(r"^(?:diff --git |@@ -\d+(?:,\d+)? \+\d+|\*\*\* Begin Patch)", re.MULTILINE)
 _MARKS = re.compile(r"^(?:#{1,6} |```|~~~|> | *[-*+] | *\d+\. |\|?[ :]*-{3})|\*\*\S|`\S", re.MULTILINE)
+_PART = re.compile(r"^\[\w+\]$\n?", re.MULTILINE)
 # Any other name would make Pygments import every installed plugin to look for it.
 _LANGUAGES = re.compile(r"py(thon)?|(ba)?sh|shell|[jt]s|(java|type)script|json|yaml|toml|sql|diff|go|rust|java|c(pp)?")
 
@@ -31,6 +33,12 @@ class Html:
 
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n")
+
+
+def own_words(message: Message) -> str:
+    """Return a message's text without the marks that stand for its other parts."""
+    has_others = message.images or message.files or message.reasoning or message.server_tools
+    return _PART.sub("", message.text).removesuffix("\n") if has_others else message.text
 
 
 def rendered(text: str, is_prose: bool = False) -> Html | None:

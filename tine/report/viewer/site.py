@@ -16,7 +16,7 @@ from tine.history.contents import plain_json
 from tine.providers.parts import described
 from tine.report import pages
 from tine.report.text import counted, dollars, one_line, tokens, value
-from tine.report.viewer import markup, tools, transcript
+from tine.report.viewer import edits, markup, tools, transcript
 
 _WIDTH = 100
 
@@ -103,11 +103,14 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "for_clipboard": markup.for_clipboard,
     "holds_lines": markup.holds_lines,
     "number": lambda n: "unknown" if n is None else f"{n:,}",
+    "own_edits": edits.own_edits,
+    "own_words": markup.own_words,
     "parsed": _parsed,
     "passages": transcript.passages,
     "pretty": pretty,
     "provider_calls": tools.provider_calls,
     "rendered": markup.rendered,
+    "replacements": edits.replacements,
     "shell": shlex.join,
     "short": lambda id_: id_[:12],
     "tokens": tokens,

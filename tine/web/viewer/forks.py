@@ -2,10 +2,11 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import reduce
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -16,20 +17,30 @@ from tine.api import Replay, RerunError, Run, Step
 from tine.api.step import numbered
 from tine.engine.builder import RunBuilder
 from tine.errors import InputError, RefusedError, TineError
-from tine.experiments.observations import merged_edits, observed_at
 from tine.experiments.scheduler import expected
 from tine.experiments.trials import Case, Trial, original_of
-from tine.history.contents import decode_json
+from tine.providers.translation import TARGETS, split_target
 from tine.report import documents
-from tine.report.text import safe
+from tine.report.viewer.edits import asked_from
 from tine.report.viewer.runs import divergence
-from tine.report.viewer.site import pretty
 from tine.report.viewer.steps import row
+from tine.runtime.cancellation import CURRENT, Cancellation
 from tine.store.journal import JournalFile
 from tine.store.store import Store
 from tine.web.responses import HttpError, Page
+from tine.web.viewer import fork_form
 from tine.web.viewer.pages import Viewer
 from tine.web.viewer.sign_in import Form
+
+_SEALING_SECONDS = 10
+_IN_A_PAGE = {
+    "raise --max-cost above ": "try again with a budget above $",
+    "leave out --max-cost": "try again with no budget",
+    "--max-cost": "the budget",
+    "write --model NAME": "fill in Model",
+    "fork with --model": "fork again, and fill in Model",
+    "; `tine show` lists the steps": "",
+}
 
 
 @dataclass
@@ -39,6 +50,16 @@ class BackgroundJob:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: datetime = field(default_factory=datetime.now)
     ended: Replay | Run | TineError | None = None
+    is_stopped: bool = False
+    cancellation: Cancellation = field(default_factory=Cancellation)
+    is_over: threading.Event = field(default_factory=threading.Event)
+
+    def stop(self) -> None:
+        """End the program, and wait until its steps are stored. An import has none: its one call is left to end."""
+        if self.ended is None:
+            self.is_stopped = True
+            self.cancellation.cancel()
+            self.is_over.wait(0 if self.run.manifest.imported else _SEALING_SECONDS)
 
     def steps(self) -> list[tuple[Step, bool]]:
         """Read a rerun's steps so far from its journal, each with whether it was kept from the parent."""
@@ -60,6 +81,7 @@ class Jobs:
         """Start a job, or return the same one if it is running, so that a second click does not pay twice."""
 
         def perform() -> None:
+            CURRENT.set(job.cancellation)
             try:
                 job.ended = work()
             except TineError as error:
@@ -67,52 +89,72 @@ class Jobs:
             except Exception as error:
                 job.ended = TineError(f"the {job.verb} failed: {error}", f"try `tine {job.verb}` in a terminal")
                 raise
+            finally:
+                job.is_over.set()
 
         with self._lock:
             for other in self.by_id.values():
-                if (other.verb, other.run, other.ended) == (job.verb, job.run, None):
+                if (other.verb, other.run, other.ended, other.is_stopped) == (job.verb, job.run, None, False):
                     return other
             self.by_id[job.id] = job
         threading.Thread(target=perform, daemon=False).start()  # The process waits, so that what was paid for is saved.
         return job
 
+    @asynccontextmanager
+    async def lifespan(self, _app: object) -> AsyncIterator[None]:
+        """Stop the jobs with the viewer. Their programs are in groups of their own, which Ctrl-C does not reach."""
+        yield
+        for job in list(self.by_id.values()):
+            job.cancellation.cancel()
+
 
 def routes(viewer: Viewer, options: Mapping[str, Any]) -> APIRouter:
     """`options` are arguments of `Run.rerun`."""
-    router, jobs = APIRouter(), Jobs()
+    jobs, budgets = Jobs(), dict[str, float | None]()  # Another try starts from the budget of the last.
+    router = APIRouter(lifespan=jobs.lifespan)
 
-    def fork_form(request: Request, run: Run, n: int, typed: dict[str, str], error: TineError | None = None) -> Page:
-        fields = {target: pretty(value) for target, value in _editable(run, n)}
-        page = viewer.site(request).page("fork", run=run, row=row(run.step(n)), fields=fields | typed, error=error)
-        return Page(page, 400 if error else 200)
+    def form_page(request: Request, run: Run, n: int, typed: dict[str, str], error: TineError | None = None) -> Page:
+        values = {
+            "fields": fork_form.fields_at(run, n),
+            "typed": typed,
+            "providers": TARGETS,
+            "error": _reworded(error),
+        }
+        return Page(viewer.site(request).page("fork", run=run, row=row(run.step(n)), **values), 400 if error else 200)
+
+    def job_of(id_: str) -> BackgroundJob:
+        if id_ not in jobs.by_id:
+            raise HttpError(404, "this viewer has no such replay or rerun", "what a rerun made is in the list of runs")
+        return jobs.by_id[id_]
 
     @router.get("/runs/{name}/fork/{n}")
     def edit(request: Request, name: str, n: int) -> Page:
-        return fork_form(request, viewer.get(name), n, {})
+        return form_page(request, viewer.get(name), n, {})
 
     @router.post("/runs/{name}/fork/{n}")
     def fork(request: Request, name: str, n: int, form: Form) -> Response:
-        run, values, typed = viewer.get(name), {}, {}
-        for target, old in _editable(run, n):
-            text = form.get(target)
-            if text is not None and text != safe(pretty(old)):
-                is_text = target != "result" or (isinstance(old, str) and not run.step(n).answer)
-                typed[target], values[target] = text, text if is_text else decode_json(text)
+        run = viewer.get(name)
         try:
-            made = viewer.add(run.fork(n, **merged_edits(values.items())))
+            given = fork_form.edits_of(fork_form.fields_at(run, n), form)
+            asked = asked_from(run, n)
+            if run.manifest.imported and not (asked and (asked.model or given.get("model"))):
+                raise _lacking(asked)
+            made = viewer.add(run.fork(n, **given))
         except (InputError, RefusedError) as error:
-            return fork_form(request, run, n, typed, error)
+            return form_page(request, run, n, form, error)
         return RedirectResponse(f"/runs/{made.id}/rerun", 303)
 
     @router.get("/runs/{name}/rerun")
     def confirm_rerun(request: Request, name: str) -> Page:
         run = _a_fork(viewer.get(name))
-        return Page(viewer.site(request).page("rerun", run=run, budget=options.get("max_cost"), **_forecast(run)))
+        budget = budgets.get(run.id, options.get("max_cost"))
+        return Page(viewer.site(request).page("rerun", run=run, budget=budget, **_forecast(run)))
 
     @router.post("/runs/{name}/rerun")
     def rerun(name: str, form: Form) -> Response:
         run = _a_fork(viewer.get(name))
-        given = {**options, "trust": _consent(run, form), "max_cost": _budget(form.get("max_cost", ""))}
+        budgets[run.id] = budget = _budget(form.get("max_cost", ""))
+        given = {**options, "trust": _consent(run, form), "max_cost": budget}
         job = jobs.start(BackgroundJob("rerun", run), lambda: viewer.add(run.rerun(**given)))
         return RedirectResponse(f"/jobs/{job.id}", 303)
 
@@ -127,12 +169,18 @@ def routes(viewer: Viewer, options: Mapping[str, Any]) -> APIRouter:
         viewer.replays[run.id] = job = jobs.start(BackgroundJob("replay", run), lambda: run.replay(trust=trust))
         return RedirectResponse(f"/jobs/{job.id}", 303)
 
+    @router.post("/jobs/{id_}/stop")
+    def stop(id_: str) -> Response:
+        job_of(id_).stop()
+        return RedirectResponse(f"/jobs/{id_}", 303)
+
     @router.get("/jobs/{id_}")
     def progress(request: Request, id_: str) -> Response:
-        job = jobs.by_id.get(id_)
-        if not job:
-            raise HttpError(404, "this viewer has no such replay or rerun", "what a rerun made is in the list of runs")
-        site, ended = viewer.site(request), job.ended
+        site, job = viewer.site(request), job_of(id_)
+        ended = job.ended
+        if job.is_stopped:
+            paid = ended.run if isinstance(ended, RerunError) else ended if isinstance(ended, Run) else None
+            return Page(site.page("verdict", job=job, found=None, replay=None, error=None, paid=paid))
         if ended is None:
             steps = job.steps()
             fresh = [row(step, read=False) for step, kept in steps if not kept]
@@ -141,25 +189,25 @@ def routes(viewer: Viewer, options: Mapping[str, Any]) -> APIRouter:
             return RedirectResponse(f"/compare?a={ended.parent}&b={ended.id}", 303)
         replay, error = (ended, ended.refusal) if isinstance(ended, Replay) else (None, ended)
         found = documents.divergence(ended.divergence if isinstance(ended, Replay | RerunError) else None)
-        values = {"replay": replay, "error": error, "paid": ended.run if isinstance(ended, RerunError) else None}
+        values = {"replay": replay, "error": _reworded(error), "paid": getattr(error, "run", None)}
         return Page(site.page("verdict", job=job, found=found and divergence(site, job.run.id, found), **values))
 
     return router
 
 
-def _editable(run: Run, n: int) -> Iterator[tuple[str, Any]]:
-    """Yield each target that can be edited at the step, with its present value."""
-    step = run.step(n)
-    seen = {found.target: found.value for found in observed_at(run, step)}
-    yield from ((target, value) for target, value in seen.items() if target not in ("prompt", "system"))
-    if asked := next((later for later in run.steps[n - 1 :] if later.model), None):
-        latest = {message.role: message.text for message in asked.contents().messages}
-        yield "model", asked.model
-        if "user" in latest:
-            yield "prompt", latest["user"]
-        yield "system", latest.get("system", "")
-    if step.answer:
-        yield "result", ""
+def _lacking(asked: Step | None) -> InputError:
+    if asked:
+        return InputError(f"the file does not name the model of step {asked.n}", "fill in Model")
+    return InputError("an import has no code, and no model is asked from here on", "fork at an earlier step")
+
+
+def _reworded(error: TineError | None) -> TineError | None:
+    """The library's advice names flags, where these pages have fields."""
+
+    def reworded(text: str) -> str:
+        return reduce(lambda so_far, pair: so_far.replace(*pair), _IN_A_PAGE.items(), text)
+
+    return error and TineError(reworded(error.message), reworded(error.hint))
 
 
 def _forecast(fork: Run) -> dict[str, Any]:
@@ -173,6 +221,7 @@ def _forecast(fork: Run) -> dict[str, Any]:
         "calls": calls,
         "models": sorted({step.model or step.name for step in calls}) if model is None else [model],
         "hosts": sorted({urlsplit(step.target).netloc for step in calls} - {""}),
+        "target": split_target(model or "")[0],
         "cost": expected(Trial(Case("", fork), [(calls[0].n, {"model": model})])).cost if calls else 0,
         "reads": [s for s in later if s.kind in ("http", "tool", "retrieval", "mcp", "process") and not s.effect],
         "effects": [step for step in later if step.effect],

@@ -125,8 +125,12 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
     """Add the routes of what a page loads only on demand."""
 
     @router.get("/runs/{name}/parts/{part}")
-    def of_run(request: Request, name: str, part: Literal["cost", "verification"]) -> Page:
+    def of_run(request: Request, name: str, part: Literal["cost", "verification", "edits"]) -> Page:
         return Page(viewer.site(request).page("part", part=part, run=viewer.get(name)))
+
+    @router.get("/runs/{name}/edits/{k}")
+    def edit(request: Request, name: str, k: int) -> Page:
+        return Page(viewer.site(request).page("part", part="edit", run=viewer.get(name), k=k))
 
     @router.get("/runs/{name}/transcript")
     def transcript(request: Request, name: str, start: Annotated[int, Parameter(ge=1)] = 1, after: str = "") -> Page:

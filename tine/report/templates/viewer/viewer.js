@@ -99,6 +99,19 @@ async function copy(button) {
   }
 }
 
+// The form is not sent while a field that is meant to be JSON is not, unless its box is ticked.
+function checkJson(field) {
+  let fault = "";
+  try {
+    if (new RegExp(`^${field.dataset.jsonIf}`).test(field.value)) JSON.parse(field.value);
+  } catch (error) {
+    fault = `This is not JSON: ${error.message}`;
+  }
+  const holder = field.closest(".field");
+  holder.querySelector("output").textContent = fault;
+  holder.querySelector(".fault input").required = Boolean(fault);
+}
+
 function countTicks() {
   const button = document.getElementById("compare");
   if (button) button.disabled = all("#pair :checked").length !== 2;
@@ -139,6 +152,7 @@ addEventListener("click", (event) => {
 
 addEventListener("toggle", (event) => all(":scope > [data-load], :scope > .pair > [data-load]", event.target).forEach(fill), true);
 addEventListener("change", (event) => (event.target.matches(".filters select") ? event.target.form.submit() : countTicks()));
+addEventListener("input", (event) => event.target.matches("[data-json-if]") && checkJson(event.target));
 addEventListener("pageshow", countTicks);
 
 addEventListener("DOMContentLoaded", () => {
