@@ -105,6 +105,20 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.parametrize("form", ["text", "markdown"])
+def test_text_opens_with_a_summary_and_has_no_diff_marks(project, refunds, form):
+    text = project.tine("audit", "--format", form).stdout
+    summary = re.search("(?si)summary\n(.*?)the run\n", text)[1].splitlines()
+    actions = [line for line in summary if "dispatched" in line]
+    assert [("DENIED" in line, "not dispatched" in line, "approved by" in line) for line in actions] == [
+        (False, False, False),
+        (True, True, False),
+        (False, False, True),
+    ]
+    assert all('"amount": ' in line for line in actions) and sum("(performed)" in line for line in summary) == 2
+    assert text.count("state.refunded: 30 → 930") == 3 and "[-" not in text
+
+
 def test_the_page_opens_with_a_summary(project, refunds):
     project.tine("audit", "-o", "account.html")
     summary = (project / "account.html").read_text().partition("<h2>Summary")[2].partition("<h2")[0]
@@ -118,7 +132,7 @@ def test_the_page_opens_with_a_summary(project, refunds):
     assert all(
         part in approved for part in ("C3", "900", "escalate", "approved by scripted supervisor", "only a claim")
     )
-    assert summary.count("<td>performed</td>") == 2 and "[-" not in summary
+    assert summary.count("<td>performed</td>") == 2 and "[-" not in (project / "account.html").read_text()
     assert any(text.endswith("state.refunded 30930") for text, _ in rows)
 
 

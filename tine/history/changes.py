@@ -29,6 +29,10 @@ class Change:
     path: str
     parts: Sequence[Part]
 
+    def without(self, left_out: Literal["removed", "added"]) -> str:
+        """Return the text of one side."""
+        return "".join(text for op, text in self.parts if op != left_out)
+
     def __str__(self) -> str:
         return "".join(MARKS[op][0] + text + MARKS[op][1] for op, text in self.parts)
 

@@ -24,6 +24,7 @@ _TONES = {"good": "green", "warn": "yellow", "bad": "red"}
 class Fact:
     label: str
     text: str
+    alarm: str = ""  # A word that makes it stand out.
 
     @property
     def is_block(self) -> bool:
@@ -53,7 +54,7 @@ def html(*audits: Audit) -> str:
 
 def markdown(audit: Audit) -> str:
     parts = [f"# {_title(audit)}", audit.statement, f"**{_standing(audit)[1]}**"]
-    for section in _sections(audit):
+    for section in (_summary(audit), *_sections(audit)):
         parts += [f"## {section.title}", _bullets(section.rows)]
         for entry, rows in section.entries:
             parts += [f"### {entry.n}. {_code(entry.kind)} {_code(entry.name)}", _citation(entry), _bullets(rows)]
@@ -63,7 +64,7 @@ def markdown(audit: Audit) -> str:
 def terminal(audit: Audit) -> Iterator[str]:
     tone, standing = _standing(audit)
     yield from (bold(_title(audit)), audit.statement, bold(standing, _TONES[tone]))
-    for section in _sections(audit):
+    for section in (_summary(audit), *_sections(audit)):
         yield f"\n{bold(section.title.upper())}"
         yield from _lines(section.rows)
         for entry, rows in section.entries:
@@ -103,8 +104,21 @@ def _standing(audit: Audit) -> tuple[str, str]:
     return "warn", f"The record is intact, and {signed}: that does not show who made it.{erased}"
 
 
+def _summary(audit: Audit) -> Section:
+    """A page has the same in tables."""
+    actions = [Fact(f"step {a.n}", str(a), "DENIED" if a.is_refused else "") for a in audit_summary.actions(audit)]
+    breaches = [Fact("breach", breach, "BREACH") for breach in audit.breaches]
+    return Section("Summary", [*breaches, *(actions or [Fact("actions", "None is recorded.")]), *_changes(audit)])
+
+
+def _changes(audit: Audit) -> list[Fact]:
+    effects = [(effect["step"], "{what} ({status})".format(**effect)) for effect in audit_summary.effects(audit)]
+    states = [(n, audit_summary.before_and_after(change)) for n, change in audit_summary.state_changes(audit)]
+    return [Fact(f"step {n}", text) for n, text in sorted(effects + states, key=lambda each: each[0])]
+
+
 def _sections(audit: Audit) -> list[Section]:
-    changes = [Fact(f"step {change['step']}", "{what} ({status})".format(**change)) for change in audit.changes]
+    changes = _changes(audit)
     privacy = [
         Fact(found["fate"].replace("_", " "), f"{found['mark']}, in step {_ranges(found['steps'])}. {found['meaning']}")
         for found in audit.privacy
@@ -156,9 +170,9 @@ def _rows(details: dict[str, Any]) -> list[Fact]:
             rows += [Fact("tool call", _tool_call(call)) for call in found]
         elif name in ("code", "files_read", "code_kept", "basis"):
             rows += [Fact(name.replace("_", " "), f"{key}: {text}") for key, text in found.items()]
-        elif name == "state_changes":
-            rows += [Fact("changed", change) for change in found]
-        else:
+        elif name == "changed":
+            rows += [Fact("changed", audit_summary.before_and_after(change)) for change in found]
+        elif name != "state_changes":  # That says the same in marks.
             rows.append(Fact(name.replace("_", " "), _text(found)))
     return rows
 
@@ -179,13 +193,15 @@ def _lines(rows: Sequence[Fact]) -> Iterator[str]:
     for row in rows:
         for n, line in enumerate(safe(row.text).split("\n")):
             label = one_line("" if n else row.label).ljust(_LABEL_WIDTH)
-            yield f"  {dim(label)} {dim('│ ') if row.is_block else ''}{line}".rstrip()
+            alarm = bold(f"{row.alarm} ", "red") if row.alarm and not n else ""
+            yield f"  {dim(label)} {alarm}{dim('│ ') if row.is_block else ''}{line}".rstrip()
 
 
 def _bullets(rows: Sequence[Fact]) -> str:
     lines = []
     for row in rows:
         label = row.label if re.fullmatch("[a-z][a-z0-9 ]*", row.label) else _code(row.label)
+        label += f", **{row.alarm}**" if row.alarm else ""
         if row.is_block:
             fence = _fence(row.text, 3)
             lines += [f"- {label}:", *(f"  {line}" for line in (f"{fence}text", *safe(row.text).split("\n"), fence))]

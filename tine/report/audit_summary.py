@@ -1,12 +1,12 @@
-"""What an audit's page opens with: each governed action on one row, and each change of state."""
+"""What an audit opens with: each governed action on one row, each effect, and each change of state."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tine.api.audit.account import Audit, AuditEntry
-from tine.history.changes import changes
+from tine.api.audit.account import Audit, AuditEntry, Json
+from tine.report.text import value
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,21 @@ class Action:
     def is_refused(self) -> bool:
         return self.ruling.get("decision") == "deny" or self.facts.get("approved") is False
 
-
-@dataclass(frozen=True)
-class StateChange:
-    n: int
-    path: str
-    sides: tuple[str, str] | None  # Before and after. Without them, `path` is the whole change in marks.
+    def __str__(self) -> str:
+        facts, ruling = self.facts, self.ruling
+        why = ruling.get("reason") or facts.get("invalid")
+        decided = [ruling.get("decision", "no decision is recorded"), ruling.get("rule"), why and f"({why})"]
+        told = [" ".join(filter(None, decided))]
+        if "approved" in facts:
+            told += [f"{'approved' if facts['approved'] else 'refused'} by {facts.get('by', '')}"]
+            told += [f"signed with {facts['signed_with']}"]
+            told += [f"it does not count: {facts['does_not_count']}"] if "does_not_count" in facts else []
+        elif ruling.get("decision") == "escalate":
+            told += ["no answer in this record"]
+        told += ["dispatched" if self.is_dispatched else "not dispatched"]
+        told += [f"failed: {value(facts['error'])}"] if self.is_dispatched and "error" in facts else []
+        told += ["partly erased"] if "erased" in facts else []
+        return f"{facts.get('action', 'not recorded')} {value(facts.get('arguments', ''))}: {'; '.join(told)}"
 
 
 def actions(audit: Audit) -> Iterator[Action]:
@@ -35,19 +44,17 @@ def actions(audit: Audit) -> Iterator[Action]:
         yield Action(own[0].n, facts, ruling, any(entry.name.startswith("dispatch ") for entry in own))
 
 
-def state_changes(audit: Audit) -> Iterator[StateChange]:
-    for own in _own_steps(audit):
-        before = next((entry.details.get("state", {}) for entry in own if "state_hash" in entry.details), None)
-        for entry in own:
-            told = entry.details.get("state_changes", [])
-            found = list(changes("state", before, entry.details.get("state", {}))) if told else []
-            # The state can move between resolving an action and dispatching it, and the entries hold only the first.
-            if [f"{change.path}: {change}" for change in found] != told:
-                yield from (StateChange(entry.n, text, None) for text in told)
-                continue
-            for change in found:
-                old, new = ("".join(text for op, text in change.parts if op != other) for other in ("added", "removed"))
-                yield StateChange(entry.n, change.path, (old, new))
+def effects(audit: Audit) -> list[Json]:
+    return [change for change in audit.changes if change["status"] != "state"]
+
+
+def state_changes(audit: Audit) -> list[tuple[int, Json]]:
+    """Return each with its step. A change has `path`, `before` and `after`."""
+    return [(entry.n, change) for entry in audit.entries for change in entry.details.get("changed", ())]
+
+
+def before_and_after(change: Json) -> str:
+    return f"{change['path']}: {change['before'] or '(nothing)'} → {change['after'] or '(nothing)'}"
 
 
 def _own_steps(audit: Audit) -> Sequence[Sequence[AuditEntry]]:

@@ -277,9 +277,11 @@ class StepDescriber:
                 return {"action": name, "arguments": args, "handler_steps": action.handled}
             case Settled(result, error, events, state):
                 before = record.body(action, Dispatched)
-                found_changes = changes("state", before.state, state) if before else ()
-                told = [f"{change.path}: {change}" for change in found_changes]
-                return {"result": result, "error": error, "events": events, "state_changes": told} | _state(state)
+                moved = list(changes("state", before.state, state)) if before else []
+                told = [f"{change.path}: {change}" for change in moved]
+                sides = [{"path": c.path, "before": c.without("added"), "after": c.without("removed")} for c in moved]
+                settled = {"result": result, "error": error, "events": events}
+                return settled | {"state_changes": told, "changed": sides} | _state(state)
         return {}
 
     def _approval(self, action: Recorded) -> Json:

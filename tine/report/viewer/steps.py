@@ -29,7 +29,7 @@ _IN_GIST = {"interpret": "prompt", "resolve": "args", "dispatch": "args", "settl
 _RIVALS = 4  # A conversation may go on from any of this many earlier model steps.
 _MAX_NEW = 40
 _MAX_BODY = 200_000
-_IN_THE_HEADING = ("effect", "origin", "called_at", "erased", "status", "documents")
+_IN_THE_HEADING = ("effect", "origin", "called_at", "erased", "status", "documents", "state_changes")
 
 
 @dataclass(frozen=True)
