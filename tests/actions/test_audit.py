@@ -180,3 +180,15 @@ def test_an_erased_step_reads_as_erased_and_the_signature_still_holds(project, r
     assert "was erased" in project.tine("replay", refunds.id, "--actions", code=4).stderr
     project.tine("prove", refunds.id, "--step", resolved.n, "-o", "proof.json", code=4)
     assert project.repo.get(refunds.id).prove(2, "proof.json").signed
+
+
+def test_a_long_history_whose_start_changes_is_cited_and_not_repeated(project):
+    run = project.record("""
+        said = [{"role": "user", "content": f"Line {n}"} for n in range(30)]
+        for hour in (9, 10):
+            said.append({"role": "user", "content": f"Question {hour}"})
+            ask("", messages=[{"role": "system", "content": f"It is {hour}."}, *said])
+    """)
+    second = run.audit().entries[1].details
+    assert second["continues"] == "from step 1: 1 of the following, then its messages 2 to 32, then 1 of the following"
+    assert [message["text"] for message in second["messages"]] == ["It is 10.", "Question 10"]

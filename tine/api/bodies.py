@@ -35,21 +35,18 @@ class NewMessages:
     same_settings: bool = False
 
 
-def new_messages(step: Contents, earlier: Iterable[tuple[int, Contents]], *, appended: bool = False) -> NewMessages:
+def new_messages(step: Contents, earlier: Iterable[tuple[int, Contents]]) -> NewMessages:
     """Compare a request with earlier ones, which come latest first, and return the least that is new in it.
 
-    Clients drop old turns and put the time in the system prompt, so by default any shared message counts. With
-    `appended`, an earlier request counts only if this one starts with the whole of it.
+    Clients drop old turns and put the time in the system prompt, so any shared message counts.
     """
     best = NewMessages(step.messages)
     for n, known in earlier:
-        if appended and [*map(vars, step.messages[: len(known.messages)])] != [*map(vars, known.messages)]:
-            continue
-        new = step.messages[len(known.messages) :] if appended else list(_unseen(step.messages, known.messages))
-        if len(new) < len(best.messages) or (appended and best.since is None):
+        new = list(_unseen(step.messages, known.messages))
+        if len(new) < len(best.messages):
             best = NewMessages(new, since=n, same_settings=known.settings == step.settings)
         shared = len(step.messages) - len(new)
-        if not appended and 2 * shared > len(known.messages):  # It is the same conversation, so read no more bodies.
+        if 2 * shared > len(known.messages):  # It is the same conversation, so read no more bodies.
             break
     return best
 

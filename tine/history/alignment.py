@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import pairwise, zip_longest
 
 from tine.objects.common_bytes import common_items
 
@@ -24,6 +25,13 @@ def opcodes(old: Items, new: Items) -> Iterator[tuple[str, int, int, int, int]]:
             a, b, size = next_a, next_b, 0
         size += next_size
     yield "equal", a, a + size, b, b + size
+
+
+def changed_pairs(old: Items, new: Items) -> Iterator[tuple[int, int | None, int | None]]:
+    """Yield the place by which each change is known, and its place in `old` and in `new`, if it has one there."""
+    for op, a0, a1, b0, b1 in opcodes(old, new):
+        for a, b in zip_longest(range(a0, a1), range(b0, b1)) if op != "equal" else ():
+            yield a if b is None else b, a, b
 
 
 def _blocks(old: Items, new: Items, a: int, b: int) -> Iterator[Block]:
@@ -65,4 +73,6 @@ def _anchors(old: Items, new: Items) -> list[tuple[int, int]]:
     for pair, length in zip(reversed(pairs), reversed(lengths), strict=True):
         if length == len(ends) - len(chain) - 1:
             chain.append(pair)
-    return chain[::-1]
+    chain.reverse()
+    # Of anchors that follow one another, the first leads to the rest.
+    return chain[:1] + [(k, m) for (i, j), (k, m) in pairwise(chain) if (k, m) != (i + 1, j + 1)]

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any, Literal
 
-from tine.history.alignment import opcodes
+from tine.history.alignment import changed_pairs, opcodes
 from tine.history.contents import plain_json
 from tine.objects.common_bytes import common_items
 from tine.objects.exchange import Request
@@ -18,7 +18,7 @@ Part = tuple[Literal["same", "removed", "added"], str]
 _CONTEXT = 60
 _WORDS = re.compile(r"\w+(?:[-.]\w+)*|\s+|[^\w\s]")
 _LINES = re.compile(r"[^\n.]*[\n.]|[^\n.]+")
-_ABSENT: Any = object()
+ABSENT: Any = object()
 MARKS = {"same": ("", ""), "removed": ("[-", "-]"), "added": ("{+", "+}")}
 
 
@@ -58,12 +58,10 @@ def _joined(request: Request) -> dict[str, str]:
 def changes(path: str, old: Any, new: Any) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from changes(f"{path}.{key}".removeprefix("."), old.get(key, _ABSENT), new.get(key, _ABSENT))
+            yield from changes(f"{path}.{key}".removeprefix("."), old.get(key, ABSENT), new.get(key, ABSENT))
     elif isinstance(old, list) and isinstance(new, list):
-        for op, a0, a1, b0, b1 in opcodes([*map(_json, old)], [*map(_json, new)]):
-            pairs = zip_longest(old[a0:a1], new[b0:b1], fillvalue=_ABSENT) if op != "equal" else ()
-            for k, (a, b) in enumerate(pairs):
-                yield from changes(f"{path}[{(a0 if b is _ABSENT else b0) + k}]", a, b)
+        for n, a, b in changed_pairs([*map(_json, old)], [*map(_json, new)]):
+            yield from changes(f"{path}[{n}]", ABSENT if a is None else old[a], ABSENT if b is None else new[b])
     elif isinstance(old, str) and isinstance(new, str):
         if old != new:
             yield Change(path, _binary_diff(old, new) if "\0" in old and "\0" in new else word_diff(old, new))
@@ -73,7 +71,7 @@ def changes(path: str, old: Any, new: Any) -> Iterator[Change]:
 
 
 def _json(value: Any) -> str:
-    return "" if value is _ABSENT else json.dumps(value, sort_keys=True, ensure_ascii=False)
+    return "" if value is ABSENT else json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def word_diff(old: str, new: str) -> list[Part]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tine.history.request_reader import RequestReader, read_whole
 from tine.objects.exchange import Request, Response, decoded
 from tine.objects.ids import Id, blob_id, short
 from tine.objects.model import Outcome, Step
@@ -28,15 +29,18 @@ class Contents:
     answer: Answer | None = None
 
 
-def contents(source: ObjectSource, step: Step) -> Contents:
+def contents(source: ObjectSource, step: Step, reader: RequestReader | None = None) -> Contents:
+    """Read a step. To read many of one run, give them one `reader`."""
     request, body, response = source.request(step), source.blob(step.input), source.response(step)
     output = decoded(response.headers, source.blob(step.output))
-    provider, document = step.call and provider_of(step.call.api), plain_json(body)
-    if not (provider and isinstance(document, dict)):
+    provider = provider_of(step.call.api) if step.call else None
+    asked = provider and (reader.read if reader else read_whole)(provider, body)
+    if not (provider and asked):
         return Contents(request, body, response, output)
+    document, messages = asked
     settings = {name: value for name, value in document.items() if name not in provider.conversation_fields}
     settings["model"] = provider.model(request.target, document)
-    messages, answer = provider.messages(document), provider.read_answer(output)
+    answer = provider.read_answer(output)
     if source.is_erased(step.output):
         answer = Answer(ERASED.decode())
     return Contents(request, body, response, output, messages, settings, answer)

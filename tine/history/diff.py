@@ -1,18 +1,20 @@
 """Two runs, step against step. The verdict reads ids only; bodies are read when their changes are asked for."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Literal
 
-from tine.history.alignment import opcodes
-from tine.history.changes import Change, changes, head_changes, request_changes
-from tine.history.contents import Contents, contents, plain_json, readable_outcome
+from tine.history.alignment import changed_pairs, opcodes
+from tine.history.changes import ABSENT, Change, changes, head_changes, request_changes
+from tine.history.contents import contents, plain_json, readable_outcome
+from tine.history.request_reader import RequestReader
 from tine.objects.common_bytes import common_items
 from tine.objects.model import RunRecord, Step
 from tine.objects.root import step_leaf
-from tine.providers.base import Answer, beside_text
+from tine.providers.base import Answer, Message, beside_text
 from tine.store.source import ObjectSource
 
 Numbered = tuple[int, Step]
@@ -62,10 +64,11 @@ class Comparison:
     def walk(self) -> Iterator[StepDiff]:
         """Align the steps after the shared prefix. A change to the history is reported where it first shows."""
         told: set[str] = set()
+        histories = _Histories()
         for a, b in _aligned(self._suffix(self._source_a, self._a), self._suffix(self._source_b, self._b)):
             if a and b:
                 same = step_leaf(a[1]) == step_leaf(b[1])
-                found = [] if same else self._changes(a[1], b[1])
+                found = [] if same else self._changes(a[1], b[1], histories)
                 history = [change for change in found if change.path.startswith(("messages", "settings"))]
                 found = [change for change in found if str(change) not in told or change not in history]
                 told.update(map(str, history))
@@ -76,25 +79,47 @@ class Comparison:
     def _suffix(self, source: ObjectSource, run: RunRecord) -> list[Numbered]:
         return list(enumerate(map(source.step, run.steps[self.shared :]), self.shared + 1))
 
-    def _changes(self, a: Step, b: Step) -> list[Change]:
-        old, new = contents(self._source_a, a), contents(self._source_b, b)
+    def _changes(self, a: Step, b: Step, histories: "_Histories") -> list[Change]:
+        old, new = contents(self._source_a, a, histories.reader), contents(self._source_b, b, histories.reader)
         found = list(changes("", {"status": a.status, "error": a.error}, {"status": b.status, "error": b.error}))
         if old.answer and new.answer:
-            asked = [*head_changes(old.request, new.request), *changes("", _asked(old), _asked(new))]
+            asked = [*head_changes(old.request, new.request), *changes("settings", old.settings, new.settings)]
+            asked += histories.changes(old.messages, new.messages)
             return asked + found + list(changes("answer", _answered(old.answer), _answered(new.answer)))
         asked = request_changes((old.request, old.input), (new.request, new.input))
         asked = [Change(f"request {change.path}", change.parts) for change in asked]
         return asked + found + list(changes("answer", plain_json(old.output), plain_json(new.output)))
 
 
-def _asked(step: Contents) -> dict[str, Any]:
+class _Histories:
+    """Compares the messages of requests. Two that were compared in earlier requests are not compared again."""
+
+    def __init__(self) -> None:
+        self.reader = RequestReader()
+        self._numbers: dict[int, int] = {}  # Messages that read the same have one number. These are by their ids.
+        self._by_text: dict[str, int] = {}
+        self._compared: set[tuple[int | None, int | None]] = set()
+
+    def changes(self, old: Sequence[Message], new: Sequence[Message]) -> Iterator[Change]:
+        olds, news = ([self._numbers.get(id(m)) or self._number(m) for m in side] for side in (old, new))
+        for n, a, b in changed_pairs(olds, news):
+            pair = None if a is None else olds[a], None if b is None else news[b]
+            if pair not in self._compared:
+                self._compared.add(pair)
+                sides = (ABSENT if k is None else _said(side[k]) for side, k in ((old, a), (new, b)))
+                yield from changes(f"messages[{n}]", *sides)
+
+    def _number(self, message: Message) -> int:
+        text = json.dumps(_said(message), sort_keys=True)
+        return self._numbers.setdefault(id(message), self._by_text.setdefault(text, len(self._by_text) + 1))
+
+
+def _said(message: Message) -> dict[str, Any]:
     """Call ids are left out: they differ between any two live runs."""
-    messages: list[dict[str, Any]] = []
-    for message in step.messages:
-        calls = [{call.name: call.arguments} for call in message.tool_calls]
-        said = {"role": message.role, "text": message.text} | ({"tool_calls": calls} if calls else {})
-        messages.append(said | beside_text(message))
-    return {"settings": step.settings, "messages": messages}
+    calls = [{call.name: call.arguments} for call in message.tool_calls]
+    return (
+        {"role": message.role, "text": message.text} | ({"tool_calls": calls} if calls else {}) | beside_text(message)
+    )
 
 
 def _answered(answer: Answer) -> dict[str, Any]:

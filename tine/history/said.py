@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote_plus
 
 from tine.history.contents import contents
+from tine.history.request_reader import RequestReader
 from tine.objects.codec import unescape_surrogates
 from tine.objects.ids import Id
 from tine.objects.model import Identity, RunRecord, Step
@@ -29,7 +30,7 @@ def folded(text: str) -> str:
 
 
 def said_in(source: ObjectSource, id_: Id) -> Iterator[str]:
-    """Yield a run's texts. A message comes again with each request that repeats it."""
+    """Yield a run's texts."""
     run = source.run(id_)
     source, outcome, identity = source.readable(id_, run), run.outcome, run.identity or Identity()
     tags = (f"{name}={value}" for name, value in identity.tags.items())
@@ -40,11 +41,13 @@ def said_in(source: ObjectSource, id_: Id) -> Iterator[str]:
     yield _of_body(source.blob(outcome.label))
     for blob in (run.manifest.arguments, outcome.result):
         yield _of_exchange(source.text(blob)) if is_request else _of_body(source.blob(blob))
+    reader, told = RequestReader(), set[int]()
     for step in source.steps(run):
-        found = contents(source, step)
+        found = contents(source, step, reader)
         yield step.name
         if found.answer:
-            yield from map(_of_message, found.messages)
+            yield from (_of_message(message) for message in found.messages if id(message) not in told)
+            told.update(map(id, found.messages))
             yield _of_message(Message("assistant", found.answer.text, found.answer.tool_calls))
             yield from (found.answer.reasoning, found.answer.error or "")
         else:

@@ -13,11 +13,13 @@ from msgspec.structs import asdict as fields_of
 
 from tine.actions.bodies import APPROVE, Decided, Dispatched, Escalated, Interpreted, Resolved, Settled, dumps
 from tine.actions.recorded import Recorded, RecordedActions
-from tine.api.bodies import body_text, failure_text, is_binary, new_messages
+from tine.api.audit.continuation import continuation
+from tine.api.bodies import body_text, failure_text, is_binary
 from tine.api.results import read_edits, read_outcome
 from tine.api.step import Step
 from tine.history.changes import changes
-from tine.history.contents import Contents, decode_json
+from tine.history.contents import Contents, contents, decode_json
+from tine.history.request_reader import RequestReader
 from tine.objects.ids import blob_id, short
 from tine.objects.model import INTERRUPTED, TOKEN_COUNTS, Gap, Identity, RunRecord
 from tine.privacy.placeholders import placeholders_in, removals_in
@@ -216,15 +218,16 @@ class StepDescriber:
         """Describe the steps in order. A conversation or a policy that one of them has shown is cited afterwards."""
         conversations: deque[tuple[int, Contents]] = deque(maxlen=_CONVERSATIONS)
         policies: dict[str, int] = {}
+        reader = RequestReader()
         for step in steps:
             action, privacy = self._owners.get(step.n), {}
             if action and step.n in action.steps.values():
                 details = self._governed(action, step, policies)
-            elif (contents := step.contents()).answer:
-                details, privacy = _model(step, contents, conversations), self._privacy(step, contents)
-                conversations.appendleft((step.n, contents))
+            elif (found := contents(self._objects, step._record, reader)).answer:
+                details, privacy = _model(step, found, conversations), self._privacy(step, found)
+                conversations.appendleft((step.n, found))
             else:
-                details = _call(step, contents)
+                details = _call(step, found)
             source = step.source and f" from step {step.source.step} of run {short(step.source.run)}"
             details |= {
                 "error": details.get("error") or step.error,
@@ -316,15 +319,14 @@ def _state(state: Any) -> Json:
 
 def _model(step: Step, contents: Contents, earlier: Iterable[tuple[int, Contents]]) -> Json:
     assert contents.answer and step._record.call
-    answer, new = contents.answer, new_messages(contents, earlier, appended=True)
-    continues = len(new.messages) < len(contents.messages)
+    answer, new = contents.answer, continuation(contents, earlier)
     settings = {name: value for name, value in contents.settings.items() if name != "model"}
     return {
         "model": step.model,
         "version": step._record.call.answered_by or "not reported",
         "endpoint": contents.request.target,
         "settings": f"as in step {new.since}" if settings and new.same_settings else settings,
-        "continues": f"all that was sent in step {new.since}, and then the following" if continues else None,
+        "continues": new.words,
         "messages": [_message(message) for message in new.messages],
         "reasoning": answer.reasoning,
         "answer": answer.text,

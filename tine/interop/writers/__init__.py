@@ -7,6 +7,7 @@ from typing import Any
 
 from tine.history.contents import contents, decode_json
 from tine.history.context import as_said, continues, earlier_messages, previous_model_step
+from tine.history.request_reader import RequestReader
 from tine.interop.builder import CALL_ID
 from tine.interop.forms import EPOCH, settings_of
 from tine.objects.exchange import header
@@ -39,9 +40,10 @@ class ExportedStep:
 
 def exported_steps(source: ObjectSource, run: Id) -> Iterator[ExportedStep]:
     latest: dict[str, tuple[Step, list[Message]]] = {}
+    reader = RequestReader()
     for n, id_ in enumerate(source.run(run).steps, 1):
         step = source.step(id_)
-        found = contents(source, step)
+        found = contents(source, step, reader)
         failure = found.response.failure.message if found.response.failure else ""
         exported = ExportedStep(n, id_, step, target=found.request.target, failure=failure)
         if not step.call:
