@@ -115,6 +115,8 @@ def test_a_divergence_shows_the_lines_that_changed(project, view, page):
     page.get_by_role("button", name="Replay").first.click()
     expect(page.locator("pre del").last).to_have_text("-ask('<b>one</b>')", timeout=60_000)
     expect(page.locator("pre ins").last).to_have_text("+ask('<b>three</b>')")
+    page.get_by_text("The recorded step in full").click()
+    expect(page.locator('[data-role="user"] .text')).to_have_text("<b>one</b>")
 
 
 def test_recorded_markup_stays_text(project, view, page):

@@ -177,6 +177,8 @@ def test_a_damaged_run_is_shown_as_damaged(project, support, view):
 def test_every_import_of_the_corpus_has_a_page(project):
     needs(CORPUS.exists(), "there is no corpus")
     found = project.repo.import_files(*(CORPUS / kind for kind in ("cassettes", "trajectories", "otlp", "opentine")))
-    assert len(found.runs) > 10
-    for run in found.runs:
+    samples = project.repo.import_files(*CORPUS.with_name("samples").glob("*-*"))
+    assert len(found.runs) > 10 and len(samples.runs) > 8
+    for run in (*found.runs, *samples.runs):
         assert tine.html(run).count('class="sheet') == len(run) + 3
+        assert run.status == "failed" or not all(step.failed for step in run.steps)

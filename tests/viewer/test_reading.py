@@ -1,12 +1,12 @@
-import json
 import re
 
 import pytest
+from playwright.sync_api import expect
 
 import tine
-from tine.history.contents import Contents
-from tine.providers import providers_by_api
-from tine.report.viewer.tools import ProviderCall, provider_calls
+from tests.project import CORPUS, needs
+from tine.providers.streaming import sse
+from tine.report.viewer.tools import failed_calls
 
 PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 PATCH = "--- a/tax.py\r\n+++ b/tax.py\r\n@@ -1 +1 @@\r\n-rate = 1\r\n+rate = 2\r\n"
@@ -105,8 +105,11 @@ def test_a_session_tells_each_message_once(project, view, page):
     project.record(None, "3", session="other")
     page.goto(view().url.replace("/?", f"/runs/{project.repo.log()[1].id}?"))
     page.get_by_role("link", name="Session", exact=True).click()
-    page.locator(".transcript").nth(1).wait_for()
-    assert page.locator(".text").all_inner_texts() == ["question 0", "reply 0", "question 1", "reply 1"]
+    project.tine("show", "--session", "chat/17", "--html", "chat.html")
+    for url in (page.url, (project / "chat.html").as_uri()):
+        page.goto(url)
+        expect(page.locator(".text")).to_have_text(["question 0", "reply 0", "question 1", "reply 1"])
+        expect(page.locator(".step small")).to_have_text(["model reply 0", "model reply 1"])
 
 
 def test_a_long_transcript_loads_in_parts_and_folds_other_agents(project, view):
@@ -136,18 +139,76 @@ def test_a_step_on_one_side_of_a_diff_opens_in_full(project, view, page):
         assert page.locator('.added [data-role="user"] .text').inner_text().endswith("the very end")
 
 
-def test_a_provider_s_tool_is_read_from_a_stream():
-    pieces = [{"type": "input_json_delta", "partial_json": text} for text in ('{"query": "ta', 'x rate"}')]
-    events = [
-        {"type": "content_block_start", "index": 0, "content_block": SEARCH | {"input": {}}},
-        *({"type": "content_block_delta", "index": 0, "delta": piece} for piece in pieces),
-        {"type": "content_block_start", "index": 1, "content_block": FOUND},
-        {"type": "content_block_start", "index": 2, "content_block": CALLS[0] | {"input": {}}},
-        {"type": "content_block_delta", "index": 2, "delta": {"type": "input_json_delta", "partial_json": "{}"}},
-    ]
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
-    contents = Contents(None, b"", None, body, answer=providers_by_api()["anthropic-messages"].read_answer(body))
-    assert provider_calls(contents) == [ProviderCall("web_search", SEARCH["input"], FOUND["content"])]
+def test_errors_and_the_provider_s_tools_are_marked_all_through_a_long_run(project, view, page):
+    def answer(handler, hit):
+        n = len(hit.json["messages"]) // 2 + 1
+        calls = [{"type": "tool_use", "id": f"{name}{n % 150}", "name": name, "input": {}} for name in ("cat", "ls")]
+        handler.reply({"content": [SEARCH, FOUND] * (n == 205) + calls})
+
+    project.stage.routes["/v1/messages"] = answer
+    run = project.record("""
+        turns = [{"role": "user", "content": "Go"}]
+        for n in range(1, 211):
+            said = json.loads(post("/v1/messages", {"model": "m", "messages": turns}))["content"]
+            results = [{"type": "tool_result", "tool_use_id": call["id"], "content": "x", "is_error": call["name"] == "ls" and n in (70, 204)} for call in said[-2:]]
+            turns += [{"role": "assistant", "content": said}, {"role": "user", "content": results}]
+    """)
+    assert sorted(failed_calls(run, run.steps)) == [(70, 1), (204, 1)]
+    page.goto(view().url.replace("/?", "/runs/HEAD/steps/204?"))
+    expect(page.locator(".aside:has(.bad)")).to_have_text(re.compile("ls undeclared.*error"))
+    expect(page.locator(".aside:has(.bad)")).to_have_attribute("data-at", "204")
+    expect(page.locator(".aside", has_text="web_search")).to_have_attribute("data-at", "205")
+
+
+def test_an_answer_streamed_in_pieces_of_words_reads_as_one(project, view, page):
+    def answer(handler, hit):
+        deltas = [{"reasoning_content": "Let me th"}, {"reasoning_content": "ink."}]
+        deltas += [{"content": ANSWER[at : at + 3]} for at in range(0, len(ANSWER), 3)]
+        usage = {"prompt_tokens": 9, "completion_tokens": 900, "completion_tokens_details": {"reasoning_tokens": 850}}
+        events = [*({"choices": [{"delta": delta}]} for delta in deltas), {"choices": [], "usage": usage}]
+        handler.stream(sse([event]) for event in events)
+
+    project.stage.routes["/v1/chat/completions"] = answer
+    project.record("""
+        text = "Read " + "all of this. " * 20_000 + "The end."
+        post("/v1/chat/completions", {"model": "m", "stream": True, "messages": [{"role": "user", "content": text}]})
+    """)
+    page.goto(view().url.replace("/?", "/runs/HEAD?"))
+    for where in (".tiles", "#pane .dots"):
+        expect(page.locator(where)).to_contain_text("850 reasoning")
+    expect(page.locator(".rendered td")).to_have_text(["tax.py", "1"])
+    page.get_by_text("Reasoning", exact=True).click()
+    expect(page.get_by_text("Let me think.")).to_be_visible()
+    prompt = page.locator('[data-role="user"]')
+    expect(prompt.locator("pre:visible")).to_have_text(re.compile(r"^Read all.*….*The end\.$", re.S))
+    prompt.get_by_text("All 260,013 characters").click()
+    assert len(prompt.locator("[data-exact]:visible").text_content()) == 260_013
+
+
+def test_half_a_character_in_a_prompt_leaves_the_title(project):
+    assert project.record(r"ask('Smile \ud83d')").title == "Smile \ufffd"
+
+
+def test_public_files_are_read_in_a_browser(project, view, page):
+    needs(CORPUS.exists(), "there is no corpus")
+    viewer, samples = view(), CORPUS.with_name("samples")
+    page.goto(viewer.url)
+    page.set_viewport_size({"width": 390, "height": 700})
+    for file, where, text in [
+        (CORPUS / "trajectories/swe-agent/marshmallow-1867-function-calling.traj", ".hl-gi", "round"),
+        (CORPUS / "cassettes/pydantic-ai/anthropic_code_execution_files.yaml", ".call", "import csv"),
+        (CORPUS / "cassettes/pydantic-ai/anthropic_advisor_tool_stream.yaml", ".dots", "47 reasoning"),
+        (CORPUS / "cassettes/otel-contrib/async_chat_completion_404.yaml", "h1 .bad", "failed"),
+        (samples / "cohere-tools.yaml", ".aside", "undeclared tool"),
+        (samples / "gemini-cli-session.json", ".step .bad", "failed"),
+    ]:
+        [run] = project.repo.import_files(file).runs
+        page.goto(f"{viewer.origin}/runs/{run.id}/steps/transcript")
+        expect(page.locator(where, has_text=text).first).to_be_visible()
+        assert "\\r" not in page.locator("#pane").inner_text(), file
+        assert page.evaluate(
+            "[...document.querySelectorAll('html, .top nav')].every(e => e.scrollWidth <= e.clientWidth)"
+        )
 
 
 def test_a_comparison_shows_both_images(project):

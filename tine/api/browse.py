@@ -2,13 +2,17 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tine.api import stats
 from tine.api.audit.account import StepDescriber
 from tine.api.repo import Repo
 from tine.api.run import Run
+from tine.api.step import Step
 from tine.history.search import Query, search
+from tine.providers import provider_of
+from tine.providers.streaming import StreamingProvider
+from tine.providers.wire import Json, events
 from tine.store.batch import timeline_key
 
 
@@ -76,6 +80,17 @@ class Catalogue:
 def outcome_label(run: Run) -> str:
     """Return what `tine.outcome` was given, as JSON text. Unlike `Run.outcome`, this does not read the output."""
     return run._objects.text(run._record.outcome.label)
+
+
+def output_of(step: Step) -> bytes:
+    """Return a step's response without its content encoding. Unlike `Step.contents`, this does not read the request."""
+    return step._objects.readable_output(step._record)
+
+
+def answer_events(step: Step) -> Iterator[Json]:
+    """Yield the events of a model's stream, or its whole response."""
+    provider = provider_of(step._record.call.api) if step._record.call else None
+    return (provider.events_in if isinstance(provider, StreamingProvider) else events)(output_of(step))
 
 
 def turns(runs: Sequence[Run]) -> list[Run]:

@@ -92,7 +92,8 @@ def show(cli: CliContext, run: str, step: int | None, owner: dict[str, Any], htm
       tine show --session chat-17
     """
     if owner:
-        turns = options.recordings(cli, owner, run, step=step, html=html)
+        turns = options.recordings(cli, owner, run, step=step)
+        options.write_page(html, turns)
         return cli.say(lambda: report.documents.session(turns), report.runs.session(turns))
     found = cli.repo.get(run)
     options.write_page(html, found, step=step)

@@ -12,11 +12,13 @@ from tine.history.request_reader import RequestReader
 from tine.objects.codec import unescape_surrogates
 from tine.objects.ids import Id
 from tine.objects.model import Identity, RunRecord, Step
+from tine.providers import recognise
 from tine.providers.base import Message
 from tine.providers.wire import decode_json, mapping, string
 from tine.store.source import ObjectSource
 
 _TITLE_LENGTH = 200
+_EARLY_STEPS = 20
 
 
 def folded(text: str) -> str:
@@ -58,18 +60,25 @@ def said_in(source: ObjectSource, id_: Id) -> Iterator[str]:
 
 def title_of(source: ObjectSource, run: RunRecord) -> str:
     """Return what the user said last before the first model call, or else the request or the arguments."""
-    first = next((step for step in map(source.step, run.steps) if step.call), None)
-    title = _asked(source, first) if first else ""
+    asked = (_messages(source, step, n) for n, step in enumerate(map(source.step, run.steps)))
+    first = next((messages for messages in asked if messages is not None), [])
+    title = next((m.text for m in reversed(first) if m.role == "user" and m.text.strip()), "")
     if not title and run.manifest.arguments:
         arguments = mapping(decode_json(source.text(run.manifest.arguments)))
         is_request = run.manifest.begins.startswith("request")
         title = f"{arguments.get('method')} {string(arguments.get('url'))}" if is_request else _of_value(arguments)
-    title = " ".join(title[: 4 * _TITLE_LENGTH].split())
+    title = re.sub("[\ud800-\udfff]", "\ufffd", " ".join(title[: 4 * _TITLE_LENGTH].split()))
     return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"
 
 
-def _asked(source: ObjectSource, step: Step) -> str:
-    return next((m.text for m in reversed(contents(source, step).messages) if m.role == "user" and m.text.strip()), "")
+def _messages(source: ObjectSource, step: Step, before: int) -> list[Message] | None:
+    """A request with half of a surrogate pair is no valid JSON, so it was recorded as a plain HTTP step."""
+    if step.call:
+        return contents(source, step).messages
+    if before < _EARLY_STEPS and step.name.startswith("POST ") and b"\\ud" in (body := source.blob(step.input)):
+        provider = recognise(source.request(step), document := decode_json(body), frozenset())
+        return provider.messages(document) if provider else None
+    return None
 
 
 def texts_in(data: bytes | str) -> Iterator[str]:

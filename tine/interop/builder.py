@@ -90,6 +90,7 @@ class ImportBuilder:
         self._leaves: list[bytes] = []
         self._lanes: dict[str, _Lane] = {}
         self._created = 0
+        self._ends_in_failure = False  # No step has succeeded since a model call failed, or at all.
 
     def add_model_call(
         self,
@@ -194,7 +195,8 @@ class ImportBuilder:
             gaps.append(Gap("import", self._text(f"skipped {n:,} \u00d7 {what}"), "it is still in the file"))
         app = self._text(self.app)[:200] if self.app else None
         manifest = Manifest(imported=self.format, rules=self.credentials.rules)
-        record = RunRecord(self.status, self._created, manifest, self.steps)
+        has_failed = self._ends_in_failure and self.status == "complete" and self.credentials.rules != FIRST_RULES
+        record = RunRecord("failed" if has_failed else self.status, self._created, manifest, self.steps)
         is_known = self._identity != Identity() and self.credentials.rules != FIRST_RULES
         identity = storable(self._identity, self.credentials) if is_known else None
         return replace(record, outcome=outcome, root=root, gaps=gaps, app=app, identity=identity)
@@ -221,6 +223,7 @@ class ImportBuilder:
             data = encode(replace(step, parents=sorted(lane.before)))
         id_ = self._object(data, "step")
         lane.tips.append(id_)
+        self._ends_in_failure = step.failed and bool(step.call or self._ends_in_failure or not self.steps)
         self.steps.append(id_)
         self._leaves.append(step_leaf(step))
         self._created = self._created or place.started

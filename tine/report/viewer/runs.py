@@ -108,4 +108,5 @@ def divergence(site: Site, id_: str | None, found: dict[str, Any]) -> dict[str, 
         run = site.find(run.parent)
     rows = [row(step, read=len(run) <= SHORT) for step in run.steps] if run else []
     at = (found["step"] or len(rows) + 1) - 1
-    return found | {"run": run, "before": rows[:at], "recorded": next(iter(rows[at:]), None), "rest": rows[at + 1 :]}
+    around = {"before": rows[:at], "recorded": next(iter(rows[at:]), None), "rest": rows[at + 1 :]}
+    return found | around | {"run": run, "reader": run and StepReader(run)}

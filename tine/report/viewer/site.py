@@ -16,7 +16,7 @@ from tine.history.contents import plain_json
 from tine.providers.parts import described
 from tine.report import pages
 from tine.report.text import counted, dollars, one_line, tokens, value
-from tine.report.viewer import edits, markup, tools, transcript
+from tine.report.viewer import edits, markup, provider_tools, steps, tools, transcript
 
 _WIDTH = 100
 
@@ -100,6 +100,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "counted": counted,
     "dollars": dollars,
     "duration": _duration,
+    "failed_calls": lambda run, first, count: set(tools.failed_calls(run, run.steps[first - 1 :][:count])),
     "for_clipboard": markup.for_clipboard,
     "holds_lines": markup.holds_lines,
     "number": lambda n: "unknown" if n is None else f"{n:,}",
@@ -108,11 +109,12 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "parsed": _parsed,
     "passages": transcript.passages,
     "pretty": pretty,
-    "provider_calls": tools.provider_calls,
+    "provider_calls": provider_tools.provider_calls,
     "rendered": markup.rendered,
     "replacements": edits.replacements,
     "shell": shlex.join,
     "short": lambda id_: id_[:12],
+    "timeline": steps.timeline,
     "tokens": tokens,
     "unix_lines": markup.unix_lines,
     "when": _when,

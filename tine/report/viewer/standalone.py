@@ -16,10 +16,12 @@ from tine.report.viewer.site import Site
 def html(result: Any, *, step: int | None = None, repo: Repo | None = None, history: str | None = None) -> str:
     """Return a self-contained web page of a run, opened at `step`, of a diff, or of the result of an experiment.
 
-    `repo` holds the experiment's runs, and `history` is the file of a monitor.
+    A list of runs is shown as one conversation. `repo` holds the experiment's runs, and `history` is a monitor's file.
     """
     if isinstance(result, Run):
         return runs.run_page(Site(), result, step)
+    if isinstance(result, list) and result and all(isinstance(each, Run) for each in result):
+        return Site().page("session", runs=result, more=False)
     if isinstance(result, Diff):
         return runs.diff_page(Site(), result)
     source = repo or open()

@@ -21,10 +21,10 @@ from tine.providers.wire import mapping
 from tine.report.runs import columns
 from tine.report.text import value
 from tine.report.viewer import tools
+from tine.report.viewer.provider_tools import may_have_calls, provider_calls
 
-SHORT = 200  # For a run of more steps, a page reads no body, price or hash until it is asked to.
+SHORT = 200  # For a run of more steps, a page reads no request, price or hash until it is asked to.
 _ROW, _ASIDE, _COLUMN = 46, 24, 16  # These are pixels. The stylesheets give rows the same heights.
-_RESULTS = 50  # The timeline of a longer run reads no request to find the errors of undeclared tools.
 _IN_GIST = {"interpret": "prompt", "resolve": "args", "dispatch": "args", "settle": "result"}
 _RIVALS = 4  # A conversation may go on from any of this many earlier model steps.
 _MAX_NEW = 40
@@ -37,8 +37,7 @@ class ToolRow:
     """A tool call that is no step of its own."""
 
     name: str
-    whose: str
-    failed: bool = False
+    place: int | None = None  # Among the calls of its answer. One that the provider ran has none.
 
 
 @dataclass(frozen=True)
@@ -92,14 +91,11 @@ def _gist(step: Step) -> str:
 
 
 def _tool_rows(run: Run, step: Step, declared: set[str]) -> list[ToolRow]:
-    names, provided, errors = [name for name in step.tool_calls if name not in declared], [], []
+    provided = []
     with suppress(IntegrityError, RecursionError):
-        provided = step.answer.server_tools if len(run) <= SHORT and step.answer else []
-        if names and len(run) <= _RESULTS and step.answer:
-            failed = {(result.call_id, result.name) for result in tools.results(run, step) if result.is_error}
-            errors = [(call.id, call.name) in failed for call in step.answer.tool_calls if call.name in names]
-    own = [ToolRow(name, "undeclared tool", any(errors[n : n + 1])) for n, name in enumerate(names)]
-    return [*(ToolRow(name, "run by the provider") for name in provided), *own]
+        if step.kind == "model" and (len(run) <= SHORT or may_have_calls(step)):
+            provided = [ToolRow(call.name) for call in provider_calls(step)]
+    return [*provided, *(ToolRow(name, place) for place, name in enumerate(step.tool_calls) if name not in declared)]
 
 
 def timeline(run: Run) -> Timeline:

@@ -11,6 +11,7 @@ from typing import Literal
 from tine.api import Run, Step
 from tine.api.bodies import new_messages
 from tine.errors import IntegrityError
+from tine.objects.model import DECLARED_KINDS
 from tine.providers.base import Answer, Message
 from tine.report.viewer.steps import Detail, StepReader, StepRow, row
 
@@ -35,8 +36,9 @@ def passages(run: Run, start: int = 1, count: int | None = None, after: Run | No
     unechoed = Counter(_gist(answer) for step in [*before, *latest.values()] if (answer := _answer(step)))
 
     def entry(step: Step) -> tuple[StepRow, Detail | None]:
-        if step.kind != "model":
-            return row(step), None
+        if step.kind != "model":  # No request tells a result that comes after the last model call.
+            is_untold = step.kind in DECLARED_KINDS and not (models and step.n < models[-1].n)
+            return row(step), reader.detail(step.n) if is_untold else None
         found = reader.detail(step.n, whole=True)
         if before and found.contents and step.n == models[0].n:
             with suppress(IntegrityError):

@@ -104,7 +104,7 @@ def _runs(router: APIRouter, viewer: Viewer) -> None:
         if not (id_ := viewer.get(name).session):
             raise HttpError(404, "this run is in no session", "its own transcript is on its page")
         found, more = viewer.catalogue.search(Query(session=id_), cursor="", limit=_TURNS, seconds=60)
-        return Page(viewer.site(request).page("session", session=id_, runs=turns(found[::-1]), more=more))
+        return Page(viewer.site(request).page("session", runs=turns(found[::-1]), more=more))
 
     @router.get("/runs/{name}/audit")
     def account(name: str) -> Response:
@@ -125,12 +125,16 @@ def _parts(router: APIRouter, viewer: Viewer) -> None:
     """Add the routes of what a page loads only on demand."""
 
     @router.get("/runs/{name}/parts/{part}")
-    def of_run(request: Request, name: str, part: Literal["cost", "verification", "edits"]) -> Page:
+    def of_run(request: Request, name: str, part: Literal["cost", "verification", "edits", "timeline"]) -> Page:
         return Page(viewer.site(request).page("part", part=part, run=viewer.get(name)))
 
     @router.get("/runs/{name}/edits/{k}")
     def edit(request: Request, name: str, k: int) -> Page:
         return Page(viewer.site(request).page("part", part="edit", run=viewer.get(name), k=k))
+
+    @router.get("/runs/{name}/errors/{start}")
+    def errors(request: Request, name: str, start: int) -> Page:
+        return Page(viewer.site(request).page("part", part="errors", run=viewer.get(name), start=max(start, 1)))
 
     @router.get("/runs/{name}/transcript")
     def transcript(request: Request, name: str, start: Annotated[int, Parameter(ge=1)] = 1, after: str = "") -> Page:

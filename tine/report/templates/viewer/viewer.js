@@ -28,6 +28,7 @@ async function load(element, url) {
   if (element.pending !== mine) return;
   element[ok ? "innerHTML" : "textContent"] = text;
   element.ariaBusy = null;
+  for (const piece of all("[data-into]", element)) document.getElementById(piece.dataset.into)?.append(piece);
   watch(element);
 }
 
