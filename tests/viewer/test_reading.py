@@ -6,7 +6,9 @@ from playwright.sync_api import expect
 import tine
 from tests.project import CORPUS, needs
 from tine.providers.streaming import sse
+from tine.report.viewer.steps import StepReader
 from tine.report.viewer.tools import failed_calls
+from tine.report.viewer.transcript import passages
 
 PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 PATCH = "--- a/tax.py\r\n+++ b/tax.py\r\n@@ -1 +1 @@\r\n-rate = 1\r\n+rate = 2\r\n"
@@ -127,6 +129,23 @@ def test_a_long_transcript_loads_in_parts_and_folds_other_agents(project, view):
     rest = viewer.get(re.search(r'data-load="([^"]*start=31)"', first)[1])
     assert re.findall(r'data-role="(\w+)', first + rest) == ["user", "assistant"] * 33
     assert "look it up" in rest.partition("Agent in lane")[2] and "data-load" not in rest
+
+
+@pytest.mark.parametrize("window", [0, -14])
+def test_long_requests_tell_each_message_once_though_only_their_ends_are_read(project, window):
+    code = """
+        turns = []
+        for n in range(24):
+            turns.append({"role": "user", "content": f"question {n} " + "x" * 60_000})
+            system = {"role": "system", "content": f"time {n}"}
+            turns.append({"role": "assistant", "content": ask("", messages=[system, *turns[int(sys.argv[1]):]])})
+    """
+    run = project.record(code, str(window))
+    told = [detail.new for passage in passages(run) for _, detail in passage.entries]
+    assert [[message.text.strip("x ") for message in new] for new in told] == [
+        [f"time {n}", f"question {n}"] for n in range(24)
+    ]
+    assert window or len(StepReader(run).detail(24).contents.messages) < 10
 
 
 def test_a_step_on_one_side_of_a_diff_opens_in_full(project, view, page):

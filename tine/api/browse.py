@@ -9,6 +9,8 @@ from tine.api.audit.account import StepDescriber
 from tine.api.repo import Repo
 from tine.api.run import Run
 from tine.api.step import Step
+from tine.history.abridger import Abridger
+from tine.history.contents import Contents, contents
 from tine.history.search import Query, search
 from tine.providers import provider_of
 from tine.providers.streaming import StreamingProvider
@@ -85,6 +87,11 @@ def outcome_label(run: Run) -> str:
 def output_of(step: Step) -> bytes:
     """Return a step's response without its content encoding. Unlike `Step.contents`, this does not read the request."""
     return step._objects.readable_output(step._record)
+
+
+def abridged(step: Step, abridger: Abridger) -> tuple[Contents, bytes]:
+    """Return a model step's contents, and the old turns that its messages lack."""
+    return contents(step._objects, step._record, abridger), abridger.cut
 
 
 def answer_events(step: Step) -> Iterator[Json]:

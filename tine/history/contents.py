@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tine.history.abridger import Abridger
 from tine.history.request_reader import RequestReader, read_whole
 from tine.objects.exchange import Request, Response, decoded
 from tine.objects.ids import Id, blob_id, short
@@ -29,7 +30,7 @@ class Contents:
     answer: Answer | None = None
 
 
-def contents(source: ObjectSource, step: Step, reader: RequestReader | None = None) -> Contents:
+def contents(source: ObjectSource, step: Step, reader: RequestReader | Abridger | None = None) -> Contents:
     """Read a step. To read many of one run, give them one `reader`."""
     request, body, response = source.request(step), source.blob(step.input), source.response(step)
     output = decoded(response.headers, source.blob(step.output))

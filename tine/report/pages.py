@@ -23,6 +23,8 @@ def environment() -> "Environment":
     return Environment(
         loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
+        auto_reload=False,
+        optimized=False,  # Folding constants takes longer than it saves.
         finalize=_visible,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -36,4 +38,6 @@ def page(template: str, **values: Any) -> str:
 
 def _visible(value: Any) -> Any:
     """Show control characters and changes of direction, which HTML escaping would let hide or reorder text."""
-    return value if isinstance(value, int | float) or hasattr(value, "__html__") else safe(value)
+    if type(value) is str and value.isprintable():
+        return value
+    return value if isinstance(value, (int, float)) or hasattr(value, "__html__") else safe(value)

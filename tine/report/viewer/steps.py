@@ -1,5 +1,6 @@
 """Steps as the viewer shows them: as rows of a timeline, with the graph of their lanes, and one at a time in full."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ from typing import Any
 from tine.api import Run, Step
 from tine.api.audit.account import StepDescriber
 from tine.api.bodies import body_text, is_binary, new_messages
-from tine.api.browse import step_describer
+from tine.api.browse import abridged, step_describer
 from tine.errors import IntegrityError
+from tine.history.abridger import Abridger
 from tine.history.changes import Change, changes
 from tine.history.contents import Contents, decode_json, plain_json
 from tine.history.context import continues
@@ -143,7 +145,7 @@ class Detail:
     contents: Contents | None = None
     new: Sequence[Message] = ()
     since: int | None = None  # The step that the messages are new since, or that held the state before.
-    earlier: int | None = 0  # How many other messages the model saw. It is None if an import does not say.
+    earlier: int | None = 0  # How many other messages the model saw. It is None if they were not counted.
     same_settings: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
     changes: Sequence[Change] = ()
@@ -155,7 +157,9 @@ class StepReader:
 
     def __init__(self, run: Run, room: int = 8 << 20) -> None:
         self._run, self._room = run, room
-        self._contents = lru_cache(_RIVALS + 1)(lambda n: run.step(n).contents())
+        abridgers = defaultdict[str, Abridger](Abridger)
+        self._abridged = lru_cache(_RIVALS + 1)(lambda n: abridged(run.step(n), abridgers[run.step(n).lane]))
+        self._whole = lru_cache(_RIVALS + 1)(lambda n: run.step(n).contents())
         self._numbers = {id_: n for n, id_ in enumerate(run.step_ids, 1)}
 
     def detail(self, n: int, *, whole: bool = False) -> Detail:
@@ -163,6 +167,8 @@ class StepReader:
         step = self._run.step(n)
         found = Detail(row(step), sorted(filter(None, map(self._numbers.get, step.parents))))
         try:
+            if going_on := self._going_on(found):
+                return going_on
             contents = self._contents(n)
             found = replace(found, contents=contents)
             return self._conversation(found, contents, whole) if contents.answer else self._call(found, contents)
@@ -172,8 +178,11 @@ class StepReader:
     def results(self, step: Step) -> list[Message]:
         """Return the results of those of a step's tool calls that have no step of their own."""
         with suppress(IntegrityError):
-            if undeclared := set(step.tool_calls) - self._declared:
-                return [result for result in tools.results(self._run, step) if result.name in undeclared]
+            undeclared = set(step.tool_calls) - self._declared
+            if undeclared and (asked := tools.next_request(self._run, step)):
+                (_, known_cut), (contents, cut) = self._abridged(step.n), self._abridged(asked.n)
+                messages = (contents if cut is known_cut else self._contents(asked.n)).messages
+                return [result for result in tools.results_in(messages, step) if result.name in undeclared]
         return []
 
     def excerpt(self, body: bytes) -> tuple[str, int]:
@@ -181,6 +190,22 @@ class StepReader:
         shown = b"" if is_binary(body) else body[: min(_MAX_BODY, self._room)]
         self._room -= len(shown)
         return body_text(shown), len(body) - len(shown)
+
+    def _contents(self, n: int) -> Contents:
+        found, cut = self._abridged(n) if self._run.step(n).answer else (None, b"")
+        return self._whole(n) if cut or not found else found
+
+    def _going_on(self, found: Detail) -> Detail | None:
+        """Compare only the ends of a long request and of the one before it in its lane."""
+        step = found.row.step
+        if not (step.answer and (last := next((s for s in self._before(step) if s.lane == step.lane), None))):
+            return None
+        (known, known_cut), (contents, cut) = self._abridged(last.n), self._abridged(step.n)
+        if not (cut and cut is known_cut and known.answer and contents.answer) or continues(contents.request):
+            return None
+        new = new_messages(contents, [(last.n, known)])
+        same = new.same_settings
+        return replace(found, contents=contents, new=new.messages, since=new.since, earlier=None, same_settings=same)
 
     def _conversation(self, found: Detail, contents: Contents, whole: bool) -> Detail:
         if continues(contents.request):

@@ -14,11 +14,6 @@ def declared(run: Run) -> set[str]:
     return {step.name.rpartition(" ")[2] for step in run.steps if step.kind != "model"}
 
 
-def results(run: Run, step: Step) -> list[Message]:
-    """Return what the next request of a step's lane gave as the results of its tool calls."""
-    return _results_in(_next_request(run, step), step) if step.tool_calls else []
-
-
 def failed_calls(run: Run, steps: Sequence[Step]) -> Iterator[tuple[int, int]]:
     """Yield the step and the place in its answer of each undeclared call whose result is flagged as an error.
 
@@ -29,10 +24,10 @@ def failed_calls(run: Run, steps: Sequence[Step]) -> Iterator[tuple[int, int]]:
         with suppress(IntegrityError, RecursionError):
             calls = step.answer.tool_calls if step.answer else []
             if not all((step.lane, call.id) in known for call in calls):
-                messages = _next_request(run, step)
+                messages = asked.contents().messages if (asked := next_request(run, step)) else []
                 ids = Counter(message.call_id for message in messages)
                 known |= {(step.lane, m.call_id): m for m in messages if m.call_id and ids[m.call_id] == 1}
-                told = _results_in(messages, step)
+                told = results_in(messages, step)
             else:
                 told = [known[step.lane, call.id] for call in calls]
             for place, call in enumerate(calls):
@@ -42,12 +37,12 @@ def failed_calls(run: Run, steps: Sequence[Step]) -> Iterator[tuple[int, int]]:
                     yield from [(step.n, place)] if result.is_error and call.name not in own else []
 
 
-def _next_request(run: Run, step: Step) -> list[Message]:
-    later = (other for other in islice(run.steps, step.n, None) if other.kind == "model" and other.lane == step.lane)
-    return following.contents().messages if (following := next(later, None)) else []
+def next_request(run: Run, step: Step) -> Step | None:
+    return next((s for s in islice(run.steps, step.n, None) if s.kind == "model" and s.lane == step.lane), None)
 
 
-def _results_in(messages: Sequence[Message], step: Step) -> list[Message]:
+def results_in(messages: Sequence[Message], step: Step) -> list[Message]:
+    """Return what the next request gave as the results of a step's tool calls."""
     last = max((n for n, message in enumerate(messages, 1) if message.role == "assistant"), default=0)
     ids = {call.id for call in step.answer.tool_calls} if step.answer else set()
     return [m for m in messages[last:] if m.role == "tool" and (m.call_id in ids or m.name in step.tool_calls)]
