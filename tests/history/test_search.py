@@ -1,6 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
 import tine
+from tine.objects.codec import encode
 
 
 def test_filters_agree_between_a_store_and_files(project, support):
@@ -44,6 +46,13 @@ def test_search_reads_what_was_said_in_any_script(project):
     said = ["warranty", "σοφός", "STRASSE", "izmir", "退款", "Écran", "u-17", "plan=pro"]
     for text in [*said, "assistant", "choices", "content", '"', "a%", "a OR b*"]:
         assert project.repo.log(text=text) == project.repo.log("both.tine", text=text) == [run] * (text in said), text
+
+
+def test_a_common_word_is_found_in_every_run_once(project):
+    record = project.record("print('kettle')")._record
+    copies = [encode(replace(record, created=record.created - n)) for n in range(1, 1200)]
+    project.repo._store.write(lambda batch: [batch.put("run", copy) for copy in copies])
+    assert project.repo.log(text="kettle") == project.repo.log() and len(project.repo.log()) == 1200
 
 
 def test_the_index_follows_the_store_and_may_be_lost(project):

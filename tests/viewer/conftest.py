@@ -45,7 +45,8 @@ class Viewer:
         return response
 
     def get(self, path):
-        response = self.request(path)
+        while (response := self.request(path)).status == 202:  # The index is catching up.
+            pass
         assert response.status == 200, (path, response.text)
         return response.text
 

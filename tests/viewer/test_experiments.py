@@ -31,6 +31,7 @@ def test_gate_and_eval_link_to_their_diffs(project, support, visits):
     tine.promote(support, "golden", name="kettle")
     for page in visits("eval", "golden", "--at", 4, "--model", "stern"):
         expect(page.locator("h1")).to_have_text("Eval Failed: 1 outcome-flip")
+        expect(page.locator("#settings dd")).to_contain_text(["model stern", "1 run", "outcome"])
         page.get_by_role("link", name="Diff").click()
         expect(page.locator("ins:visible").first).to_have_text("stern")
     project.edit("courteous", "curt")
@@ -53,11 +54,43 @@ def test_ab_has_intervals(project, support, visits):
         expect(page.locator("del:visible").first).to_have_text("stern")
 
 
+def test_ab_has_the_whole_cost_and_shows_where_b_is_worse(shop, visits):
+    refunded, shop.returns = shop.record(), STALE
+    runs = refunded, shop.record()
+    for page in visits("ab", *(run.id for run in runs), "--at", 5, "--a", "gpt-4o", "--b", "gpt-4o-mini", code=0):
+        costs = (page.locator(".card", has_text=title).locator("b").first for title in ("a whole run", "Cost from"))
+        whole, live = (float(cost.inner_text()) for cost in costs)
+        assert whole - live == pytest.approx(refunded.step(2).cost, abs=2e-5) and whole > live
+        expect(page.locator(".cases tbody tr:visible")).to_have_count(2)
+        page.get_by_label("Only where B is worse").check()
+        expect(page.locator(".cases tr:visible .tag")).to_have_text(["1.00", "0.00"])
+
+
+def test_a_gate_in_a_fresh_checkout_shows_answers_and_links_both_ways(project, move_elsewhere, visits):
+    for word in ("tea", "milk"):
+        tine.promote(project.record("ask(sys.argv[1]); print('Some', sys.argv[1])", word), "golden", name=word)
+    move_elsewhere()
+    project.edit("print('Some',", "print('No' if sys.argv[1] == 'tea' else 'Some',")
+    for page in visits("gate", "golden", "--trust", "--forbid", "diverged", code=0):
+        cells = page.locator(".cases td:nth-child(3)")
+        expect(cells).to_contain_text(["the same", "No tea"])
+        expect(page.locator(".cases td:nth-child(1) .preview")).to_have_text(["milk", "tea"])
+        expect(page.locator(".cases td:nth-child(2) .preview")).to_have_text([re.compile(r"\w")] * 2)
+        if page.url.startswith("http"):
+            gate = page.url
+            page.get_by_role("link", name="golden/tea.tine").click()
+            page.get_by_role("link", name=re.compile("^gate ")).click()
+            expect(page).to_have_url(gate)
+
+
 def test_fuzz_has_its_distribution(project, support, visits):
     (project / "prompts.txt").write_text("Hello\nGood day\nThere are no returns\n")
     for page in visits("fuzz", "--at", 1, "--variants", "prompts.txt", "--no-shrink"):
         expect(page.locator("h1")).to_contain_text("1 of 3 variants at step 1")
         expect(page.locator(".shares tr")).to_contain_text([re.compile(r"as recorded\s+2 · 67%"), "1 · 33%"])
+        expect(page.locator(".cases tbody tr")).to_have_count(3)
+        page.get_by_label("Only flips").check()
+        expect(page.locator(".cases tbody tr:visible")).to_contain_text(["There are no returns"])
 
 
 def test_matrix_is_a_heat_map(support, visits):
@@ -65,6 +98,8 @@ def test_matrix_is_a_heat_map(support, visits):
         expect(page.locator(".heat b")).to_have_text(["0%", "100%", "0%", "100%", "0%"])
         colours = [cell.evaluate("e => getComputedStyle(e).backgroundColor") for cell in page.locator(".heat").all()]
         assert colours[0] == colours[2] != colours[1] == colours[3]
+        page.get_by_label("Only flips").check()
+        expect(page.locator(".cases tbody tr:visible")).to_have_text([re.compile("model stern")] * 2)
 
 
 def test_blame_marks_the_timeline(shop, visits):

@@ -16,9 +16,9 @@ def listed(viewer, query=""):
 
 
 def stored(project):
-    return {
-        file: file.read_bytes() for file in (project / ".tine").rglob("*") if file.is_file() and "lock" not in file.name
-    }
+    """The index is left out: it holds nothing of its own, and whoever reads brings it up to date."""
+    files = (file for file in (project / ".tine").rglob("*") if file.is_file() and file.name != "index.sqlite")
+    return {file: file.read_bytes() for file in files if "lock" not in file.name}
 
 
 def finished(viewer, started):

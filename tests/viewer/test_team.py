@@ -3,10 +3,13 @@
 import json
 import re
 
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
+import tine
 from tests.servers import Served
 from tests.viewer.shop import STALE, TICKET
+from tine.objects.codec import encode
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -19,7 +22,7 @@ def test_a_run_is_found_sorted_counted_and_labelled(project, shop, view, page):
     page.goto(viewer.url)
     expect(page.locator(".title")).to_contain_text([MARKUP, TICKET])
     expect(page.locator(".usage").first).to_contain_text(re.compile(r"gpt-4o.*\$0\.0.*\d m?s", re.S))
-    page.get_by_label("Sort").select_option("steps")
+    page.get_by_label("Sort").select_option("Most steps")
     expect(page.locator("tbody .id")).to_have_text([long.id[:12], short.id[:12]])
     for text, found, step in [("écran", "Écran", 2), ("WARRANTY COVERS", "warranty covers", 5)]:
         page.goto(f"{viewer.origin}/?text={text}")
@@ -39,6 +42,34 @@ def test_a_run_is_found_sorted_counted_and_labelled(project, shop, view, page):
     page.locator(".chart.runs rect").click()
     expect(page.locator("tbody .id")).to_have_count(2)
     assert viewer.request("/?sort=luck").status == viewer.request(f"/runs/{long.id}/labels", {"key": "a"}).status == 400
+
+
+def test_sorting_covers_every_run_once_the_page_has_caught_up(project, view, page):
+    longest, record = project.record("ask('Hi'); ask('Bye')"), project.record("ask('Hi')", app="short")._record
+    copies = [encode(replace(record, created=record.created + n)) for n in range(1, 3000)]
+    project.repo._store.write(lambda batch: [batch.put("run", copy) for copy in copies])
+    viewer = view()
+    page.goto(viewer.url + "&sort=-steps")
+    expect(page.locator("tbody .id").first).to_have_text(longest.id[:12], timeout=60_000)
+    first = page.locator("tbody .id").all_inner_texts()
+    page.get_by_role("link", name="Next runs").click()
+    expect(page).to_have_url(re.compile("cursor="))
+    expect(page.locator("tbody .id")).to_have_text([run.id[:12] for run in project.repo.log(limit=119)[59:]])
+    assert first[1:] == [run.id[:12] for run in project.repo.log(limit=59)]
+
+
+def test_a_session_a_user_and_a_tag_lead_to_their_runs(project, view, page):
+    owners = [("s1", "ann", "pro"), ("s1", "bob", "a&b=c"), ("s2", "bob", "pro")]
+    ids = [project.record("pass", session=s, user=u, tags={"plan": plan}).id[:12] for s, u, plan in owners]
+    viewer = view()
+    for link, numbers in [("session s1", [1, 0]), ("user bob", [2, 1]), ("plan=pro", [2, 0]), ("plan=a&b=c", [1])]:
+        page.goto(viewer.url)
+        page.get_by_role("link", name=link).first.click()
+        expect(page.locator("tbody .id")).to_have_text([ids[n] for n in numbers])
+        page.get_by_label("Sort").select_option("Oldest first")
+        expect(page).to_have_url(re.compile("sort=created"))
+        expect(page.locator("tbody .id")).to_have_text([ids[n] for n in numbers[::-1]])
+    assert "NAME=VALUE" in viewer.request("/?tag=plan").text
 
 
 def test_a_label_on_the_server_needs_a_writer_on_its_own_page(project, support, page):
@@ -81,22 +112,28 @@ def test_an_eval_says_what_it_tested_and_shows_both_answers(project, shop, view,
     assert viewer.get("/experiments/20260101T000000000000-eval").count('class="worse"') == 1
 
 
-def test_an_eval_that_gives_the_labelled_outcome_is_an_improvement(project, shop, page):
-    run = shop.record()
+def test_an_eval_that_gives_the_labelled_outcome_is_an_improvement_on_the_server(project, shop, page):
+    tine.promote(run := shop.record(), "golden")
     run.label(outcome="declined")
-    project.tine("eval", run.id, "--at", 5, "--model", "gpt-4o-mini")
-    token = project.repo.add_token("reader", ["read"])
-    with Served(".tine") as served:
+    by_suite, by_id = (project.json("eval", given, "--at", 5, "--model", "gpt-4o-mini") for given in ("golden", run.id))
+    assert by_suite["score"]["value"] == by_id["score"]["value"] == 1
+    token = tine.open("hub").add_token("dana", ["read", "write"])
+    with Served("hub") as served:
+        project.repo.push(served.url, None, token=token)
         page.goto(f"{served.url}/sign-in")
         page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
         page.get_by_role("link", name=run.id[:12]).click()
-        page.get_by_role("link", name=re.compile("^eval ")).click()
+        page.get_by_role("link", name=re.compile("^eval ")).first.click()
         expect(page.locator("h1")).to_contain_text("Passed")
         expect(page.locator(".cases .tag.good")).to_have_text("improved")
         expect(page.locator("main .bad, .worse")).to_have_count(0)
         page.locator("#settings a").click()
         expect(page).to_have_url(f"{served.url}/runs/{run.id}")
+        tine.open("hub").revoke_token("dana")
+        page.get_by_role("link", name="Experiments").click()
+        expect(page.get_by_role("alert")).to_contain_text("has been revoked")
+        expect(page.get_by_label("Token")).to_be_visible()
 
 
 def test_undated_imports_can_be_told_apart(project, view, page):

@@ -104,7 +104,9 @@ def test_tokens_and_scopes(project, support, monkeypatch):
         assert [served.request("GET", "/api/runs", token=token)[0] for token in (reader, None)] == [401, 401]
     hub.gc()
     with Served("hub") as served:
-        assert [served.request("GET", "/api/runs", token=token)[0] for token in (reader, None)] == [401, 401]
+        for token, says in [(reader, "the token has been revoked"), (None, "the token is missing")]:
+            status, answer = served.request("GET", "/api/runs", token=token)
+            assert (status, answer["error"]) == (401, says)
         assert served.get("/api/runs", token=hub.add_token("dana"))["runs"]
 
 

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from statistics import median
+from itertools import islice
 
 import msgspec
 
 from tine.api.run import Run
 from tine.api.step import Step, total_cost
-from tine.errors import InputError
+from tine.errors import InputError, IntegrityError
 from tine.history import index
+from tine.history.measures import Measures, MeasuresTable
 from tine.objects.model import DECLARED_KINDS, TOKEN_COUNTS, Usage, total_usage
 from tine.store.store import Store
 from tine.version import __version__
@@ -54,7 +56,6 @@ class _Figures(msgspec.Struct, array_like=True, gc=False):
     names: dict[str, str | None] = {}
     models: list[_Part] = []
     tools: list[_Part] = []
-    seconds: float = 0.0
 
 
 def of_runs(runs: Iterable[Run], by: str) -> list[Group]:
@@ -67,18 +68,6 @@ def of_store(store: Store, keys: Sequence[bytes], by: str) -> list[Group]:
     return _grouped(_indexed(store, keys), by)
 
 
-def daily(
-    store: Store, keys: Sequence[bytes], others: Iterable[Run], memory: dict[bytes, bytes]
-) -> list[tuple[Group, float]]:
-    """Return each day's group of these stored runs and the others, with the median of their seconds."""
-    runs, day_of = [*_indexed(store, keys, memory), *map(_figures, others)], _parts_by("day")
-    seconds = defaultdict(list)
-    for run in runs:
-        for day, _ in day_of(run):
-            seconds[day].append(run.seconds)
-    return [(group, median(seconds[group.key])) for group in _grouped(runs, "day")]
-
-
 def seconds_of(run: Run) -> float:
     """Return the time from a run's first call to the end of its last, without the steps that it kept of a parent."""
     steps = run.steps[(run.forked_at or 1) - 1 :]
@@ -87,22 +76,48 @@ def seconds_of(run: Run) -> float:
     return sum(step.seconds for step in steps)
 
 
-def _indexed(store: Store, keys: Sequence[bytes], memory: dict[bytes, bytes] | None = None) -> Iterator[_Figures]:
-    """What the index lacks is added to it, or to `memory` for a caller that must not change the store."""
+def errors_of(run: Run) -> int:
+    return sum(step.failed for step in run.steps)
 
-    def compute(key: bytes) -> bytes:
-        known = {} if memory is None else memory
-        if key not in known:
-            known[key] = msgspec.msgpack.encode(_figures(Run(store, store, key[8:].hex())))
-        return known[key]
 
+def measures_of(run: Run) -> Measures:
+    created = run._record.created
+    try:
+        figures = _figures(run)
+        sortable = created, round(seconds_of(run) * 1e6), run.cost, errors_of(run), len(run)
+    except IntegrityError:  # A damaged run is still listed, and fsck names the damage.
+        return Measures(created, steps=len(run), is_counted=not run.parent or run.resumed)
+    spent = figures.whole.cost if figures.whole else None
+    return Measures(*sortable, bool(figures.whole), run.status == "failed", spent, msgspec.msgpack.encode(figures))
+
+
+@cache
+def measures_version() -> str:
     prices = "none"
     with suppress(PackageNotFoundError):
         prices = version("genai-prices")
-    stored = index.figures(
-        store, keys, f"{__version__} {prices} {_Figures.__struct_fields__}", compute, keep=memory is None
-    )
-    return map(msgspec.msgpack.Decoder(_Figures).decode, stored)
+    return f"{__version__} {prices} {_Figures.__struct_fields__}"
+
+
+def _indexed(store: Store, keys: Sequence[bytes]) -> Iterator[_Figures]:
+    """What the index lacks is added to it."""
+
+    def run_at(key: bytes) -> Run:
+        return Run(store, store, key[8:].hex())
+
+    known: dict[bytes, bytes | None] = {}
+    with index.opened(store) as connection:
+        if connection and keys:
+            table = MeasuresTable(connection, measures_version())
+            known = table.figures(min(keys), max(keys))
+            missing = store.summaries([key for key in keys if key not in known])
+            while some := [(key, summary, measures_of(run_at(key))) for key, summary in islice(missing, 2000)]:
+                known |= {key: measures.figures for key, _, measures in some}
+                with connection:
+                    for row in some:
+                        table.add(*row)
+    decode = msgspec.msgpack.Decoder(_Figures).decode
+    return (decode(stored) if (stored := known.get(key)) else _figures(run_at(key)) for key in keys)
 
 
 def _parts_by(by: str) -> Callable[[_Figures], Iterable[tuple[str | None, _Part]]]:
@@ -149,7 +164,7 @@ def _figures(run: Run) -> _Figures:
     whole = _spent(None, steps, sum(map(len, by_model.values())), int(run.status == "failed"))
     models = [_spent(name, own, len(own), sum(step.failed for step in own)) for name, own in by_model.items()]
     names = {"app": run.app, "user": run.user, "session": run.session} | {f"tag:{k}": v for k, v in run.tags.items()}
-    return _Figures(whole, run._record.created, names, models, list(_tools(steps)), seconds_of(run))
+    return _Figures(whole, run._record.created, names, models, list(_tools(steps)))
 
 
 def _spent(key: str | None, steps: Sequence[Step], calls: int, errors: int) -> _Part:

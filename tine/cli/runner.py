@@ -117,7 +117,9 @@ class ExperimentRunner:
         self._cli.say(lambda: document | ({"id": kept.id} if kept else {}), lines(result))
         self._write(junit=lambda: files.junit(kind, result), markdown=lambda: files.markdown(kind, result))
         self._write(csv=lambda: files.csv(document))
-        options.write_page(self._flags["html"] or None, result, repo=self._cli.repo, history=given.get("history"))
+        options.write_page(
+            self._flags["html"] or None, kept or result, repo=self._cli.repo, history=given.get("history")
+        )
         return result
 
     def _options(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Literal, Unpack
 
 from tine.api import Run
+from tine.api.step import total_cost
 from tine.errors import InputError
 from tine.experiments import statistics
 from tine.experiments.budget import Spending
@@ -21,6 +22,7 @@ _MEASURES: dict[str, Callable[[Result], float | None]] = {
     "score": lambda result: result.score,
     "cost": lambda result: sum(map(spent_on, _reruns(result)), Spending()).cost if result.rerun else None,
     "seconds": lambda result: sum(step.seconds for rerun in _reruns(result) for step in live_calls(rerun)),
+    "whole_cost": lambda result: total_cost(step for rerun in _reruns(result) if rerun for step in rerun.steps),
 }
 
 
@@ -41,7 +43,10 @@ class Evaluation(Gate):
 
 @dataclass(frozen=True)
 class Arm:
-    """One side of an A/B test. `cost`, in US dollars, and `seconds` are those of one run's live model calls."""
+    """One side of an A/B test. `cost`, in US dollars, and `seconds` are those of one run's live model calls.
+
+    `whole_cost` also has the steps before the fork, at what they cost when they were recorded.
+    """
 
     edits: ForkArguments
     results: Sequence[Result]
@@ -49,6 +54,7 @@ class Arm:
     cost: Interval | None
     seconds: Interval | None
     scores: Mapping[str, Interval | None] = field(default_factory=dict)  # Each named scorer has one.
+    whole_cost: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -144,9 +150,10 @@ def ab(
         verdict = "not enough trials"
 
     def arm(n: int) -> Arm:
-        scores, costs, seconds = ([pair[n] for pair in pairs[name]] for name in _MEASURES)
+        scores, costs, seconds, whole = ([pair[n] for pair in pairs[name]] for name in _MEASURES)
         named = _named_scores(by_side[n], trials)
-        return Arm(sides[n], by_side[n], _score(scores), statistics.mean(costs), statistics.mean(seconds), named)
+        live = statistics.mean(costs), statistics.mean(seconds)
+        return Arm(sides[n], by_side[n], _score(scores), *live, named, statistics.mean(whole))
 
     return AbTest(
         a=arm(0),

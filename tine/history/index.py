@@ -6,63 +6,56 @@ adds the runs that are new. Whatever removes a run or a payload deletes the file
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice, takewhile
 
 from tine.errors import IntegrityError
 from tine.history.said import folded, said_in
 from tine.objects.ids import digest
+from tine.store.batch import Summary
 from tine.store.store import Store
 
-_VERSION = 1
-_RUNS_A_TRANSACTION = 500
+_VERSION = 2
+_RUNS_A_TRANSACTION = 2000
 # Each text is indexed once, however many runs repeat it. Trigrams find any part of a word, in any script.
 _SCHEMA = f"""
 create table if not exists runs(number integer primary key, key blob unique);
 create table if not exists hashes(hash blob primary key, text integer) without rowid;
 create virtual table if not exists texts using fts5(text, tokenize='trigram case_sensitive 1', columnsize=0);
 create table if not exists mentions(text integer, run integer, primary key(text, run)) without rowid;
-create table if not exists figures(prices text, key blob, figures blob, primary key(prices, key)) without rowid;
+create table if not exists places(name text primary key, key blob);
 pragma user_version = {_VERSION};
 """
-_MENTIONING = """
-select key from runs where number in (select run from mentions where text in (select rowid from texts where {}))
-and key >= ? and key < ? order by key desc
+# The plus sign makes SQLite walk the runs in their order, and stop at the limit, however common the text is.
+_MENTIONS = """
+select key from runs where +number in
+(select run from texts cross join mentions on mentions.text = texts.rowid where {})
 """
 
 
-def mentioning(store: Store, text: str, since: bytes, before: bytes, deadline: float | None) -> list[bytes] | None:
+def mentioning(
+    store: Store, text: str, since: bytes, before: bytes, limit: int, deadline: float | None
+) -> list[bytes] | None:
     """Return the timeline keys of the runs that mention a text, newest first, or None if the index cannot tell yet."""
-    wanted = folded(text)
-    is_short = len(wanted) < 3
-    query = _MENTIONING.format("instr(text, ?)" if is_short else "texts match ?")
-    pattern = wanted if is_short else '"{}"'.format(wanted.replace('"', '""'))
-    with _opened(store) as index:
-        if index and _catch_up(store, index, deadline):
-            return [key for (key,) in index.execute(query, (pattern, since, before or b"\xff"))]
+    select, pattern = mentions(text)
+    select += " and key >= ? and key < ? order by key desc limit ?"
+    with opened(store) as index:
+        if index and catch_up_texts(store, index, deadline) == 1:
+            return [key for (key,) in index.execute(select, (pattern, since, before or b"\xff", limit))]
     return None
 
 
-def figures(
-    store: Store, keys: Sequence[bytes], prices: str, compute: Callable[[bytes], bytes], *, keep: bool = True
-) -> list[bytes]:
-    """Return the figures of runs. With `keep`, each is computed once for a version of the price tables."""
-    known: dict[bytes, bytes] = {}
-    with _opened(store) if keep or store.index.exists() else nullcontext() as index:
-        if index and keys:
-            query = "select key, figures from figures where prices = ? and key between ? and ?"
-            known = dict(index.execute(query, (prices, min(keys), max(keys))))
-            missing = (key for key in keys if key not in known)
-            while keep and (some := {key: compute(key) for key in islice(missing, _RUNS_A_TRANSACTION)}):
-                known |= some
-                with index:
-                    index.executemany("replace into figures values (?, ?, ?)", ((prices, *row) for row in some.items()))
-    return [known.get(key) or compute(key) for key in keys]
+def mentions(text: str) -> tuple[str, str]:
+    """Return the SQL that selects the keys of the runs which mention a text, and its one value."""
+    wanted = folded(text)
+    if len(wanted) < 3:
+        return _MENTIONS.format("instr(texts.text, ?)"), wanted
+    return _MENTIONS.format("texts match ?"), '"{}"'.format(wanted.replace('"', '""'))
 
 
 @contextmanager
-def _opened(store: Store) -> Iterator[sqlite3.Connection | None]:
+def opened(store: Store) -> Iterator[sqlite3.Connection | None]:
     """Give the index, or None. A block that fails for the index's sake ends early, and its caller does without."""
     index = None
     with suppress(sqlite3.OperationalError):  # The store is read-only, or SQLite is older than 3.34.
@@ -89,31 +82,47 @@ def _give_up(store: Store, error: sqlite3.DatabaseError) -> bool:
     return False
 
 
-def _catch_up(store: Store, index: sqlite3.Connection, deadline: float | None) -> bool:
-    """Runs are only ever added between two deletions of the index, so their number tells whether any is new."""
-    [(indexed,)] = index.execute("select coalesce(max(number), 0) from runs")
-    wanted = store.run_count() - indexed
-    if wanted < 0:  # An earlier release has removed runs.
+def catch_up_texts(store: Store, index: sqlite3.Connection, deadline: float | None) -> float:
+    return catch_up(store, index, "runs", lambda key, _: _add(store, index, key), deadline)
+
+
+def catch_up(
+    store: Store, index: sqlite3.Connection, table: str, add: Callable[[bytes, Summary], None], deadline: float | None
+) -> float:
+    """Add the runs that a table lacks, until the deadline. Return the share of the store's runs that it then has.
+
+    Runs are only ever added between two deletions of the index, so their number tells whether any is new. The search
+    for them goes on from the place where the last deadline stopped it.
+    """
+    known: int = index.execute(f"select count(*) from {table}").fetchone()[0]
+    total = store.run_count()
+    if known > total:  # An earlier release has removed runs.
         store.drop_index()
-        return False
-    is_known = "select 1 from runs where key = ?"
-    new = islice((key for key, _ in store.timeline() if not index.execute(is_known, (key,)).fetchone()), wanted)
-    while some := list(islice(new, _RUNS_A_TRANSACTION)):
+        raise sqlite3.OperationalError("the index is out of date")
+    [place] = index.execute("select key from places where name = ?", (table,)).fetchone() or [b""]
+    rows = chain(store.timeline(place), takewhile(lambda row: row[0] >= place, store.timeline() if place else ()))
+    while known < total and (some := dict(islice(rows, _RUNS_A_TRANSACTION))):
         with index:
             index.execute("begin immediate")
-            for key in some:
-                if deadline and time.monotonic() > deadline:
-                    return False
-                _add(store, index, key)
-    return True
+            has = {*index.execute(f"select key from {table} where key between ? and ?", (min(some), max(some)))}
+            for key, summary in some.items():
+                if (key,) not in has:
+                    add(key, summary)
+                    known += 1
+                is_late = deadline is not None and time.monotonic() > deadline
+                if known == total or is_late:
+                    break
+            if known == total or is_late:
+                index.execute("replace into places values (?, ?)", (table, b"" if known == total else key))
+                return known / total
+    return 1
 
 
 def _add(store: Store, index: sqlite3.Connection, key: bytes) -> None:
-    added = index.execute("insert or ignore into runs(key) values (?)", (key,))
+    run = index.execute("insert into runs(key) values (?)", (key,)).lastrowid
     texts: set[str] = set()
     with suppress(IntegrityError):  # fsck names what is damaged.
-        texts.update(said_in(store, key[8:].hex()) if added.rowcount else ())
-    run = added.lastrowid
+        texts.update(said_in(store, key[8:].hex()))
     for text in set(map(folded, texts)) - {""}:
         hash_ = digest("key", text.encode())[:16]
         [number] = index.execute("select text from hashes where hash = ?", (hash_,)).fetchone() or [None]

@@ -45,7 +45,7 @@ def revoke_token(store: Store, name: str) -> None:
 
     def revoke(batch: Batch) -> None:
         batch.set_fact(_HASHED + hash_, None)
-        batch.set_fact(_REVOKED, "")
+        batch.set_fact(f"{_REVOKED}/{hash_}", "")
 
     store.write(revoke)
 
@@ -53,6 +53,10 @@ def revoke_token(store: Store, name: str) -> None:
 def has_had_token(store: Store) -> bool:
     # In this order, the last token cannot be revoked unseen between the two reads.
     return bool(store.facts(_HASHED) or store.facts(_REVOKED))
+
+
+def is_revoked(store: Store, secret: str) -> bool:
+    return bool(store.facts(f"{_REVOKED}/{_hash(secret)}"))
 
 
 def find_token(store: Store, secret: str) -> Token | None:
@@ -65,4 +69,8 @@ def _by_hash(store: Store) -> dict[str, Token]:
 
 
 def _key(secret: str) -> str:
-    return _HASHED + hashlib.sha256(secret.encode()).hexdigest()
+    return _HASHED + _hash(secret)
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()

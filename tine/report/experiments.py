@@ -164,7 +164,8 @@ def comparison(result: AbTest) -> Iterator[str]:
         yield from _rows([row for row in arm.results if notes(row) or row.direction in ("improved", "regressed")])
         yield labelled("score", share(arm.score, "{:.2f}".format) + caveats(arm.results))
         yield from (labelled(*line) for line in _named(arm.scores))
-        yield labelled("cost", share(arm.cost, lambda amount: dollars(max(0, amount))))
+        live, whole = (share(cost, lambda amount: dollars(max(0, amount))) for cost in (arm.cost, arm.whole_cost))
+        yield labelled("cost", live if live == whole else f"{live} from the fork on, {whole} for a whole run")
         yield labelled("latency", share(arm.seconds, lambda seconds: f"{max(0, seconds):.2f} s"))
     yield f"{bold('B against A')}: {result.wins} won, {result.losses} lost, {result.ties} tied"
     yield labelled("score", share(result.differences["score"], "{:+.2f}".format))

@@ -15,7 +15,7 @@ from tine.errors import InputError, TineError
 from tine.remotes.tokens import SCOPES, Token, find_token, has_had_token
 from tine.store.store import Store
 from tine.web.responses import HttpError
-from tine.web.viewer.sign_in import SIGN_IN, SIGN_OUT, cookie_of, explained
+from tine.web.viewer.sign_in import SIGN_IN, SIGN_OUT, cookie_of, explained, refusal
 
 _MAX_JSON_BYTES = 4 << 20
 _BURST_SECONDS = 2
@@ -75,29 +75,25 @@ class Guard:
 
     async def _admit(self, scope: Scope, path: str, headers: Headers) -> None:
         client = (scope.get("client") or [""])[0]
-        token = await run_in_threadpool(self._token, HTTPConnection(scope))
+        secret = _secret(HTTPConnection(scope), path)
+        token = await run_in_threadpool(self._token, secret)
         self._count(f"token {token.name}" if token and token.name else client)
         if path in (SIGN_IN, SIGN_OUT):
             return
         if token is None:
             hint = "set TINE_TOKEN to one that `tine token add` made on the server"
-            raise HttpError(401, f"the token is {'wrong' if 'authorization' in headers else 'missing'}", hint)
+            if "text/html" in headers.get("accept", "") or cookie_of(HTTPConnection(scope)):
+                hint = "sign in with one that `tine token add NAME` made on the server"
+            raise await run_in_threadpool(refusal, self._store, secret, hint)
         if token is _ANYBODY and not is_local(client, headers):
             raise HttpError(403, "a server with no tokens answers only its own machine", "run `tine token add` there")
         scope.setdefault("state", {})["scopes"] = token.scopes
         if path != "/api/sync/survey":  # A token that only writes needs this route, so it checks for itself.
             require(scope, "read" if scope["method"] in ("GET", "HEAD") or path.endswith("/replay") else "write")
 
-    def _token(self, request: HTTPConnection) -> Token | None:
+    def _token(self, secret: str) -> Token | None:
         self._needs_token = self._needs_token or has_had_token(self._store)
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        if not self._needs_token:
-            return _ANYBODY
-        # Another site can make a browser send its cookie. The route for labels checks where its form came from.
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-        if not scheme and (request.scope["method"] == "GET" or re.fullmatch("/runs/[^/]+/labels", path)):
-            return find_token(self._store, cookie_of(request))
-        return find_token(self._store, secret.strip()) if scheme.lower() == "bearer" else None
+        return find_token(self._store, secret) if self._needs_token else _ANYBODY
 
     def _count(self, who: str) -> None:
         """Limit the rate. Each request books its share of a second, and bookings may reach only so far ahead."""
@@ -126,6 +122,14 @@ class Guard:
             return message
 
         return counting
+
+
+def _secret(request: HTTPConnection, path: str) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    # Another site can make a browser send its cookie. The route for labels checks where its form came from.
+    if not scheme and (request.scope["method"] == "GET" or re.fullmatch("/runs/[^/]+/labels", path)):
+        return cookie_of(request)
+    return secret.strip() if scheme.lower() == "bearer" else ""
 
 
 def require(scope: Scope, needed: str) -> None:

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from tine.api import Repo
-from tine.api.browse import Catalogue
+from tine.api.browse import Catalogue, CatchingUpError
 from tine.api.run import File
 from tine.errors import InputError, RefusedError, TineError
 from tine.interop.otlp_receiver import Receiver
@@ -27,7 +27,7 @@ from tine.store.store import Store
 from tine.version import __version__
 from tine.web import runs, sync
 from tine.web.guard import Guard, Limits, is_loopback
-from tine.web.responses import HttpError, JsonResponse
+from tine.web.responses import HttpError, JsonResponse, Page
 from tine.web.viewer import pages, sign_in
 
 Ready = Callable[[str], None]
@@ -93,6 +93,11 @@ def _trace_routes(store: Store) -> APIRouter:
 def explain_errors(app: FastAPI, *, local: bool = False) -> None:
     for kind in (TineError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, local))
+    app.add_exception_handler(CatchingUpError, partial(_show_progress, local))
+
+
+async def _show_progress(local: bool, request: Request, error: Any) -> Response:
+    return Page(sign_in.site_of(request, local).page("catching_up", share=error.share), 202)
 
 
 async def _explain(local: bool, request: Request, error: Any) -> Response:

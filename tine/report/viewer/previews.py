@@ -1,22 +1,14 @@
 """What a row of a list says about a run: its answer, its figures, and where it matches a search."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tine.api import Run
-from tine.api.stats import seconds_of
 from tine.history.said import folded
 from tine.report.text import value
 
 _AROUND = 60  # A match is shown with this many characters on each side.
-
-ORDERS: dict[str, Callable[[Run], float]] = {
-    "duration": seconds_of,
-    "cost": lambda run: run.cost or 0,
-    "errors": lambda run: sum(step.failed for step in run.steps),
-    "steps": len,
-}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 from tine.api import Run
+from tine.api.stats import errors_of, seconds_of
 from tine.history.contents import plain_json
 from tine.providers.parts import described
 from tine.report import pages
@@ -100,6 +101,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "counted": counted,
     "dollars": dollars,
     "duration": _duration,
+    "errors": errors_of,
     "failed_calls": lambda run, first, count: set(tools.failed_calls(run, run.steps[first - 1 :][:count])),
     "for_clipboard": markup.for_clipboard,
     "holds_lines": markup.holds_lines,
@@ -112,6 +114,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "provider_calls": provider_tools.provider_calls,
     "rendered": markup.rendered,
     "replacements": edits.replacements,
+    "seconds": seconds_of,
     "shell": shlex.join,
     "short": lambda id_: id_[:12],
     "timeline": steps.timeline,

@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tine.api import Diff, Repo, Run, open
+from tine.api import Diff, Experiment, Repo, Run, open
+from tine.api.browse import Catalogue
 from tine.errors import InputError, TineError
 from tine.experiments.monitor import HISTORY, Check
 from tine.report import experiment_files
@@ -16,7 +17,8 @@ from tine.report.viewer.site import Site
 def html(result: Any, *, step: int | None = None, repo: Repo | None = None, history: str | None = None) -> str:
     """Return a self-contained web page of a run, opened at `step`, of a diff, or of the result of an experiment.
 
-    A list of runs is shown as one conversation. `repo` holds the experiment's runs, and `history` is a monitor's file.
+    A list of runs is shown as one conversation. An `Experiment`, as `keep` returns it, also shows its settings. `repo`
+    holds the experiment's runs, and `history` is a monitor's file.
     """
     if isinstance(result, Run):
         return runs.run_page(Site(), result, step)
@@ -25,16 +27,21 @@ def html(result: Any, *, step: int | None = None, repo: Repo | None = None, hist
     if isinstance(result, Diff):
         return runs.diff_page(Site(), result)
     source = repo or open()
-
-    def find(id_: str) -> Run | None:
-        with suppress(TineError):
-            return source.get(id_)
-        return None
-
     if isinstance(result, Check):
         path = source.path / HISTORY if history is None else Path(history)
         return experiments.monitor_page(Site(), experiment_files.monitor_checks(path))
-    if type(result) not in KINDS:
+    if isinstance(result, Experiment):
+        source, document, settings = repo or Repo(result._store.path), result.results, result.settings
+    elif type(result) in KINDS:
+        document, settings = experiment_files.document(KINDS[type(result)][0], result), None
+    else:
         raise InputError(f"a {type(result).__name__} has no page", "give a run, a diff or the result of an experiment")
-    kind, _ = KINDS[type(result)]
-    return experiments.page(Site(find=find), experiment_files.document(kind, result))
+    catalogue = Catalogue(source)
+    catalogue.open_suite(document)
+
+    def find(id_: str) -> Run | None:
+        with suppress(TineError):
+            return catalogue.find(id_)
+        return None
+
+    return experiments.page(Site(find=find), document, settings)

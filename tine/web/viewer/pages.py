@@ -15,7 +15,7 @@ from jinja2 import UndefinedError
 
 from tine.api import Diff, Experiment, Run
 from tine.api.browse import Catalogue, turns
-from tine.api.filters import query_of
+from tine.api.filters import query_of, tags_of
 from tine.errors import InputError, IntegrityError
 from tine.experiments.monitor import HISTORY
 from tine.history.contents import decode_json
@@ -31,11 +31,21 @@ from tine.web.runs import find_run
 from tine.web.viewer.sign_in import Form, check_origin, cookie_of
 
 _WITHIN = {"hour": 1, "day": 24, "week": 7 * 24, "month": 31 * 24}
-_FILTERS = ("text", "app", "model", "status", "outcome", "within", "until", "session", "user", "sort")
+_FILTERS = ("text", "app", "model", "status", "outcome", "within", "until", "session", "user", "tag", "sort")
 _RUNS, _EXPERIMENTS = 60, 30  # A page lists this many.
 _TURNS = 1000
-_SORTED = 200  # Sorting reads every step, so it takes this many runs at a time.
-_SEARCH_SECONDS = 0.2
+_ORDERS = {
+    "created": "Oldest first",
+    "-duration": "Slowest first",
+    "duration": "Quickest first",
+    "-cost": "Dearest first",
+    "cost": "Cheapest first",
+    "-errors": "Most errors",
+    "errors": "Fewest errors",
+    "-steps": "Most steps",
+    "steps": "Fewest steps",
+}
+_SEARCH_SECONDS = 0.15
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, UndefinedError, InputError, IntegrityError)
 _Place = int | Literal["transcript", "start", "end"]
 
@@ -78,18 +88,18 @@ def _runs(router: APIRouter, viewer: Viewer) -> None:
     @router.get("/")
     def index(request: Request, cursor: Annotated[str, Parameter(pattern="^([0-9a-f]{80})?$")] = "") -> Page:
         given = _given(request)
-        order = previews.ORDERS.get(given.get("sort", ""))
-        if "sort" in given and not order:
-            raise InputError("runs cannot be sorted by that", f"choose one of {', '.join(previews.ORDERS)}")
-        limit = _SORTED if order else _RUNS
-        found, after = viewer.catalogue.search(_query(given), cursor=cursor, limit=limit, seconds=_SEARCH_SECONDS)
-        if order:
-            found.sort(key=order, reverse=True)
-        reached = after and datetime.fromtimestamp(int(after[:16], 16) / 1e6, UTC)
-        values: dict[str, Any] = {"given": given, "cursor": cursor, "after": after, "reached": reached}
-        values |= {"names": viewer.catalogue.names(), "statuses": get_args(Status), "spans": _WITHIN}
-        values |= {"orders": previews.ORDERS, "is_sorted": bool(order)}
-        return Page(runs.list_page(viewer.site(request), found, **values))
+        values: dict[str, Any] = {"given": given, "cursor": cursor, "reached": None}
+        values |= {"names": viewer.catalogue.names(), "statuses": get_args(Status), "spans": _WITHIN, "orders": _ORDERS}
+        site, query = viewer.site(request), _query(given)
+        if "sort" not in given:
+            found, after = viewer.catalogue.search(query, cursor=cursor, limit=_RUNS, seconds=_SEARCH_SECONDS)
+            values["reached"] = after and datetime.fromtimestamp(int(after[:16], 16) / 1e6, UTC)
+        elif given["sort"] in _ORDERS:
+            seconds = _patience(request)
+            found, after = viewer.catalogue.sorted(query, given["sort"], cursor=cursor, limit=_RUNS, seconds=seconds)
+        else:
+            raise InputError("runs cannot be sorted by that", f"choose one of {', '.join(_ORDERS)}")
+        return Page(runs.list_page(site, found, is_sorted="sort" in given, after=after, **values))
 
     @router.get("/runs/{name}")
     def run(request: Request, name: str) -> Page:
@@ -173,14 +183,12 @@ def _lists(router: APIRouter, viewer: Viewer) -> None:
 
     @router.get("/overview")
     def overview(request: Request) -> Page:
-        return Page(viewer.site(request).page("overview", given=_given(request)))
-
-    @router.get("/overview/charts")
-    def charts(request: Request) -> Page:
-        given = {"until": date.today().isoformat()} | _given(request) | {"within": "month"}
-        days, last = viewer.catalogue.daily(_query(given)), date.fromisoformat(given["until"])
-        dates = [(last - timedelta(back)).isoformat() for back in range(_WITHIN["month"] // 24, -1, -1)]
-        return Page(viewer.site(request).page("charts", days=days, dates=dates, given=given))
+        given = {name: text for name, text in _given(request).items() if name not in ("text", "within", "sort")}
+        query = _query({"until": date.today().isoformat()} | given | {"within": "month"})
+        last = date.fromisoformat(given["until"]) if "until" in given else date.today()
+        dates = [last - timedelta(back) for back in reversed(range(_WITHIN["month"] // 24))]
+        days = viewer.catalogue.daily(query, dates, seconds=_patience(request))
+        return Page(viewer.site(request).page("overview", days=days, dates=dates, given=given))
 
     @router.post("/runs/{name}/labels")
     def label(request: Request, name: str, form: Form) -> Response:
@@ -214,6 +222,8 @@ def _experiments(router: APIRouter, viewer: Viewer) -> None:
     def experiment(request: Request, name: str) -> Page:
         with suppress(*_MALFORMED):
             found = repo.experiment(name)
+            if viewer.local:  # A server opens no file that a pushed experiment names.
+                viewer.catalogue.open_suite(found.results)
             return Page(experiments.page(viewer.site(request), found.results, found.settings))
         raise HttpError(404, f"no experiment named {name[:80]!r} can be read", "run it again")
 
@@ -221,6 +231,11 @@ def _experiments(router: APIRouter, viewer: Viewer) -> None:
     def monitor(request: Request) -> Page:
         checks = experiment_files.monitor_checks(repo.path / HISTORY)
         return Page(experiments.monitor_page(viewer.site(request), checks))
+
+
+def _patience(request: Request) -> float:
+    """Return how long the index may catch up. Nobody waits for the requests that a page then makes by itself."""
+    return 0.1 if "text/html" in request.headers.get("accept", "") else 1
 
 
 def _given(request: Request) -> dict[str, str]:
@@ -236,4 +251,5 @@ def _query(given: dict[str, str]) -> Query:
         hint = f"`until` is a date such as 2026-12-01, and `within` is one of {', '.join(_WITHIN)}"
         raise InputError("that is no span of time", hint) from None
     app, status, outcome, model, text = map(given.get, ("app", "status", "outcome", "model", "text"))
-    return query_of(app, since, until, status, outcome, model, text, given.get("session"), given.get("user"))
+    tags = tags_of([given["tag"]] if "tag" in given else [])
+    return query_of(app, since, until, status, outcome, model, text, given.get("session"), given.get("user"), tags)

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 from starlette.requests import HTTPConnection
 
 from tine.errors import TineError
-from tine.remotes.tokens import find_token
+from tine.remotes.tokens import find_token, is_revoked
 from tine.report.viewer.site import Site
 from tine.store.store import Store
 from tine.web.responses import HttpError, Page, complaint
@@ -31,7 +31,9 @@ def cookie_of(request: HTTPConnection) -> str:
 
 
 def remember(request: Request, response: Response, token: str) -> None:
-    response.set_cookie(_cookie_name(request), quote(token), httponly=True, secure=request.scope["scheme"] == "https")
+    """A proxy that ends TLS may not say so, but the browser does."""
+    is_secure = request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(_cookie_name(request), quote(token), httponly=True, secure=is_secure)
 
 
 def routes(store: Store) -> APIRouter:
@@ -49,7 +51,8 @@ def routes(store: Store) -> APIRouter:
         secret, back = form.get("token", "").strip(), form.get("back", "")
         token = find_token(store, secret)
         if not (token and "read" in token.scopes):
-            error = HttpError(401, "the token is wrong, or may not read", "`tine token add NAME` makes one")
+            hint = "`tine token add NAME` makes one"
+            error = HttpError(401, "the token may not read", hint) if token else refusal(store, secret, hint)
             return explained(request, error, back=back)
         is_ours = re.fullmatch(r"/(\w[!-~]*|\?[!-~]*)", back)
         response = RedirectResponse(back if is_ours else f"{request.scope.get('root_path', '')}/", 303)
@@ -66,6 +69,12 @@ def routes(store: Store) -> APIRouter:
     return router
 
 
+def refusal(store: Store, secret: str, hint: str) -> HttpError:
+    """Say why a secret is no token."""
+    why = "is missing" if not secret else "has been revoked" if is_revoked(store, secret) else "is wrong"
+    return HttpError(401, f"the token {why}", hint)
+
+
 def check_origin(request: HTTPConnection) -> None:
     """Refuse a form from another site. A proxy may change Host, so Sec-Fetch-Site counts too: no page can set it."""
     is_ours = request.headers.get("origin", "").partition("://")[2] == request.headers.get("host")
@@ -78,12 +87,17 @@ def explained(request: HTTPConnection, error: TineError, local: bool = False, ba
     answer = complaint(error)
     if "text/html" not in request.headers.get("accept", ""):
         return answer
-    site, status = Site(request.scope.get("root_path", ""), local=local), answer.status_code
+    site, status = site_of(request, local), answer.status_code
     back = back or f"{quote(request.scope['path'])}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
-    tried = request.scope["method"] == "POST"
+    tried = request.scope["method"] == "POST" or bool(cookie_of(request))
     page = Page(site.page("error", error=error, status=status, back=back, tried=tried), status)
     page.headers.update({k: v for k, v in answer.headers.items() if not k.startswith("content-")})
     return page
+
+
+def site_of(request: HTTPConnection, local: bool) -> Site:
+    """Return the frame of a page that shows no run."""
+    return Site(request.scope.get("root_path", ""), local=local)
 
 
 def _cookie_name(request: HTTPConnection) -> str:
