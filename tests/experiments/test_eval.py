@@ -59,7 +59,7 @@ def test_a_label_says_what_was_wanted(project, shopkeeper):
 
 def test_a_judge_is_recorded_cached_and_named(project, golden):
     def judge(handler, hit):
-        said = "Yes, it paid." if "money is on its way" in hit.body.decode() else "NO."
+        said = "Yes, it paid." if "money is on its way" in hit.body.decode() else "Answer: NO."
         handler.reply({"choices": [{"message": {"content": said}, "finish_reason": "stop"}]})
 
     tine.evaluate(golden[0], 3, {"model": "stern"})

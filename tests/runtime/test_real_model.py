@@ -1,6 +1,7 @@
 """The five commands against a real model: llama-server at TINE_TEST_MODEL_URL, which .ci/run starts."""
 
 import os
+import re
 
 import pytest
 
@@ -67,6 +68,22 @@ def test_a_program_is_answered_in_translation(project, api, model):
     assert branch.steps[1].origin == "live" and branch.steps[1].answer.text
     assert branch.steps[1].usage.input_tokens == run.steps[1].usage.input_tokens  # The model saw the same prompt.
     project.exact(branch)
+
+
+def test_a_judge_gives_the_verdict_that_the_model_said_and_is_paid_once(project):
+    run = tine.Agent("openai:smol", fields={"temperature": 0, "max_tokens": 12}).run("Name an animal.").run
+    for attempt in range(20):  # So small a model now and then says neither yes nor no.
+        judge = tine.Judge("openai:smol", "Is it polite? Start with Yes or No." + " " * attempt)
+        result = tine.evaluate(run, scorer=judge)
+        if result.score:
+            break
+        assert not result.ok and result.results[0].class_ == "error"
+    [asked] = project.repo.log(app="judge", limit=1)
+    said = [word for word in re.findall(r"[a-z]+", asked.result.lower()) if word != "answer"]
+    assert (said[0], result.score.value) in [("yes", 1), ("no", 0)] and result.judged_by == "openai:smol"
+    assert "Name an animal." in asked.step(1).messages()[-1].text and result.spent.tokens > 50
+    again = tine.evaluate(run, scorer=judge)
+    assert (again.score, again.spent.model_calls) == (result.score, 0)
 
 
 def test_demo(project):

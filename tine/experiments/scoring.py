@@ -133,7 +133,7 @@ def _record(run: Run) -> dict[str, object]:
 
 
 def _yes_or_no(text: str) -> bool:
-    word = re.match(r"\W*(yes|no)\b", text, re.IGNORECASE)
+    word = re.match(r"\W*(?:answer\W*:\W*)?(yes|no)\b", text, re.IGNORECASE)
     if not word:
         raise AgentError(f"the judge said neither yes nor no: {text[:80]!r}", "ask a question of yes or no")
     return word[1].lower() == "yes"

@@ -21,6 +21,7 @@ _PAUSES = (0.1, 0.4, 1.5)  # The seconds to wait before each retry.
 _TIMEOUT_SECONDS = 120
 _MOST_WAITS = 60  # How often a server may ask the client to slow down.
 _RUNS_A_SURVEY = 10_000
+_RAISE_THE_LIMIT = "raise the limit of the proxy in front of the server, which in nginx is client_max_body_size"
 _ERRORS: dict[int, type[TineError]] = {401: RefusedError, 403: RefusedError, 409: RefusedError, 422: IntegrityError}
 
 
@@ -116,7 +117,10 @@ class HttpRemote(Remote):
         try:
             body = msgspec.json.decode(answer, type=_ErrorBody)
         except ValueError:
-            return unreachable(self.url, f"it answered {response.status} {response.reason}")
+            why = f"it answered {response.status} {response.reason}"
+            return (
+                unreachable(self.url, why, _RAISE_THE_LIMIT) if response.status == 413 else unreachable(self.url, why)
+            )
         return _ERRORS.get(response.status, InputError)(f"{self.url}: {body.error}", body.hint)
 
 
