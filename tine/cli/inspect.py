@@ -148,9 +148,11 @@ def ui(cli: CliContext, runs: tuple[str, ...], port: int | None, opens: bool) ->
       tine ui
       tine ui run.tine --no-open
     """
+    import gc
     import webbrowser
 
     def ready(url: str) -> None:
+        gc.freeze()  # Modules are no garbage, and looking among them would hold up every few pages.
         cli.say(lambda: {"url": url}, [url])
         if opens:  # Some browsers return only when they are closed, or have loaded the page.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
