@@ -93,6 +93,16 @@ converse("Quick"); slow.join()""")
     assert (told.call_id, told.text, results_sent(project)) == (shown, "{}", ["{}"])
 
 
+def test_results_from_before_the_run_are_replaced_together_and_it_says_so(project, view):
+    run = project.record("""
+        results = [{"role": "tool", "tool_call_id": id_, "name": "weather", "content": id_} for id_ in ("rain", "snow")]
+        ask("", messages=results)
+    """)
+    viewer, path = view(), f"/runs/{run.id}/fork/1"
+    assert "Every result of weather" in viewer.get(path)
+    assert re.findall("<del>(.*?)<", rerun_after(viewer, path, {"tool:weather": "sun"})) == ["rain", "snow"]
+
+
 def test_a_declared_tool_keeps_its_other_results_and_its_line_ends(project, view):
     run = project.record(r"""
         import tine

@@ -12,7 +12,7 @@ from tine.experiments.observations import merged_edits
 from tine.history.contents import decode_json
 from tine.objects.model import DECLARED_KINDS
 from tine.providers.base import Message
-from tine.report.text import safe
+from tine.report.text import one_line, safe, value
 from tine.report.viewer import edits
 from tine.report.viewer.markup import unix_lines
 from tine.report.viewer.site import pretty
@@ -20,11 +20,12 @@ from tine.report.viewer.site import pretty
 
 @dataclass(frozen=True)
 class Field:
-    target: str  # It is result, model, prompt, system or tool:NAME#K.
+    target: str  # It is result, model, prompt, system, tool:NAME or tool:NAME#K.
     label: str
     help: str
     old: Any
     tool: str | None = None  # A tick gives the value to all results of this tool.
+    given: str = ""  # The arguments of the call that it answers.
 
     @property
     def shown(self) -> str:
@@ -85,17 +86,19 @@ def _told(run: Run, asked: Step, messages: Sequence[Message]) -> Iterator[Field]
     first = max((n for n, message in enumerate(messages, 1) if message.role == "assistant"), default=0)
     declared = {edits.tool_of(run, step) for step in run.steps}
     for tool in dict.fromkeys(m.name for m in messages[first:] if m.role == "tool" and m.name not in declared):
-        for at, k in edits.told_results(run, asked, messages, tool).items():
-            if tool and k and at >= first:
-                yield Field(
-                    f"tool:{tool}#{k}", f"Result {k} of {tool}", _call_of(messages, at), messages[at].text, tool
-                )
+        new = {at: k for at, k in edits.told_results(run, asked, messages, tool).items() if tool and at >= first}
+        is_counted = run.manifest.imported or any(tool in step.tool_calls for step in run.steps[: asked.n - 1])
+        if is_counted and all(new.values()):
+            for at, k in new.items():
+                given, old = _arguments(messages, at), messages[at].text
+                yield Field(f"tool:{tool}#{k}", f"Result {k} of {tool}", "as the model is told it", old, tool, given)
+        elif new:  # NAME#K counts the calls of this run, and this result answers one from before it.
+            yield Field(f"tool:{tool}", f"Every result of {tool}", "the latest is shown", messages[max(new)].text)
 
 
-def _call_of(messages: Sequence[Message], at: int) -> str:
-    calls = (call for message in reversed(messages[:at]) for call in message.tool_calls)
-    given = (f"for {pretty(call.arguments)}" for call in calls if call.id and call.id == messages[at].call_id)
-    return next(given, "as the model is told it")
+def _arguments(messages: Sequence[Message], at: int) -> str:
+    calls = (call for message in reversed(messages[:at]) for call in message.tool_calls if call.id)
+    return next((one_line(value(call.arguments), 100) for call in calls if call.id == messages[at].call_id), "")
 
 
 def edits_of(fields: Sequence[Field], form: Mapping[str, str]) -> dict[str, Any]:
