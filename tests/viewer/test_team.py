@@ -136,6 +136,15 @@ def test_an_eval_that_gives_the_labelled_outcome_is_an_improvement_on_the_server
         expect(page.get_by_label("Token")).to_be_visible()
 
 
+def test_an_eval_that_repeats_an_unwanted_outcome_is_no_clean_pass(project, shop, page):
+    shop.record().label(outcome="declined")
+    project.tine("eval", "HEAD", "--at", 5, "--model", "gpt-4o", "--html", "page.html")
+    page.set_viewport_size({"width": 390, "height": 2000})
+    page.goto((project / "page.html").as_uri())
+    expect(page.locator("h1 .warn")).to_contain_text("1 still not as wanted")
+    expect(page.locator(".cases .tag.warn")).to_be_in_viewport(ratio=1)
+
+
 def test_undated_imports_can_be_told_apart(project, view, page):
     for question, status in [("Where is my order?", 200), ("Cancel it", 500)]:
         asked = json.dumps({"model": "gpt-4o", "messages": [{"role": "user", "content": question}]})

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tine.api import Diff, Run
+from tine.api import Diff, Experiment, Run
 from tine.api.experiments import trials_in
 from tine.errors import TineError
 from tine.experiments.blame import differences
@@ -27,10 +27,10 @@ _MAX_DIFFS = 20  # A self-contained file holds this many comparisons.
 _MAX_CHECKS = 60
 
 
-def page(site: Site, document: Json, settings: Json | None = None) -> str:
+def page(site: Site, document: Json, kept: Experiment | None = None) -> str:
     kind = document["experiment"]
     values: Json = {"document": document, "verdict": verdict(document), "flipped": _flipped, "extent": _extent}
-    values |= {"notes": rows.notes, "settings": settings, "answer": answer, "is_worse": _is_worse}
+    values |= {"notes": rows.notes, "kept": kept, "answer": answer, "is_worse": _is_worse, "is_unmended": _is_unmended}
     values |= {"diffs": {} if site.served else dict(islice(_diffs(site, document), _MAX_DIFFS))}
     values |= {"divergence": lambda result: divergence(site, result["run"], result["divergence"])}
     if kind == "fuzz" and (small := document["shrunk"]):
@@ -49,6 +49,8 @@ def verdict(document: Json) -> tuple[str, str]:
             classes = Counter(result["class"] for result in document["results"]).most_common()
             told = ", ".join(f"{n} {class_}" for class_, n in classes)
             doubts = rows.caveats(document["results"])
+            if unmended := sum(map(_is_unmended, document["results"])):
+                doubts += f", with {unmended} still not as wanted"
             return (
                 ("warn" if doubts else "good", f"Passed{doubts}: {told}")
                 if document["ok"]
@@ -101,6 +103,10 @@ def monitor_page(site: Site, checks: Sequence[Json]) -> str:
 
 def _flipped(result: Json) -> bool:
     return result["score"] is not None and canonical(result["outcome"]) != canonical(result["expected"])
+
+
+def _is_unmended(result: Json) -> bool:
+    return bool(result.get("direction") == "unchanged" and result["score"] == 0)
 
 
 def _is_worse(result: Json) -> bool:

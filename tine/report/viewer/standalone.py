@@ -31,9 +31,9 @@ def html(result: Any, *, step: int | None = None, repo: Repo | None = None, hist
         path = source.path / HISTORY if history is None else Path(history)
         return experiments.monitor_page(Site(), experiment_files.monitor_checks(path))
     if isinstance(result, Experiment):
-        source, document, settings = repo or Repo(result._store.path), result.results, result.settings
+        source, document, kept = repo or Repo(result._store.path), result.results, result
     elif type(result) in KINDS:
-        document, settings = experiment_files.document(KINDS[type(result)][0], result), None
+        document, kept = experiment_files.document(KINDS[type(result)][0], result), None
     else:
         raise InputError(f"a {type(result).__name__} has no page", "give a run, a diff or the result of an experiment")
     catalogue = Catalogue(source)
@@ -44,4 +44,4 @@ def html(result: Any, *, step: int | None = None, repo: Repo | None = None, hist
             return catalogue.find(id_)
         return None
 
-    return experiments.page(Site(find=find), document, settings)
+    return experiments.page(Site(find=find), document, kept)

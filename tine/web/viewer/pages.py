@@ -224,7 +224,7 @@ def _experiments(router: APIRouter, viewer: Viewer) -> None:
             found = repo.experiment(name)
             if viewer.local:  # A server opens no file that a pushed experiment names.
                 viewer.catalogue.open_suite(found.results)
-            return Page(experiments.page(viewer.site(request), found.results, found.settings))
+            return Page(experiments.page(viewer.site(request), found.results, found))
         raise HttpError(404, f"no experiment named {name[:80]!r} can be read", "run it again")
 
     @router.get("/monitor")
