@@ -44,7 +44,7 @@ _IPV4_ADDRESS_BYTES, _IPV6_ADDRESS_BYTES = 16, 28
 Line = tuple[int, int, int, int]  # The operation, the lines to skip if true and if false, and the operand.
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_broker_jobs: "SimpleQueue[Callable[[], None]] | None" = None
+_broker_jobs: "SimpleQueue[Callable[[], None] | None] | None" = None
 _unconfined_threads: set[int] = set()
 _real_folder: Callable[[], str] | None = None
 
@@ -56,10 +56,17 @@ def start_broker() -> None:
     _unconfined_threads.clear()  # A worker process is forked from one of those.
 
     def serve() -> None:
-        while True:
-            _thread.start_new_thread(jobs.get(), ())
+        while job := jobs.get():
+            _thread.start_new_thread(job, ())
 
     _thread.start_new_thread(serve, ())
+
+
+def stop_broker() -> None:
+    global _broker_jobs
+    if _broker_jobs:
+        _broker_jobs.put(None)
+    _broker_jobs = None
 
 
 def keep_broker_in(real_folder: Callable[[], str]) -> None:

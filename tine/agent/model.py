@@ -57,8 +57,8 @@ class Model:
     def in_force(self) -> "Model":
         """Return the model after a fork's edits. If they move to another provider, that is not sent this one's key."""
         model, engine = self, Engine.current()
-        for edit, value in engine.playback.editor.edits if engine else ():
-            if engine and edit.op == "model" and edit.at <= engine.matcher.next_step():
+        for edit, value in engine.playback.edits_in_force() if engine else ():
+            if edit.op == "model":
                 dialect, name = split_model(value)
                 moved = Model(name, dialect or model.dialect, fields=self.fields, retries=self.retries)
                 model = replace(self, name=name) if moved.dialect is self.dialect else moved

@@ -76,6 +76,7 @@ class Replay:
     code: Mapping[str, str] = field(default_factory=dict)  # The hash of each module that ran, by its path.
     findings: Sequence[str] = ()  # The notes, without those that any replay of the run would have.
     commit: str | None = None  # The commit from which `code=` took files, if it did.
+    afresh: str = ""  # In an experiment, why it could not start from a copy of another's process.
 
     @property
     def effects(self) -> list[Step]:
@@ -103,13 +104,15 @@ class Check:
 class Receipt:
     """Where the answers of a rerun came from. Its first `kept` steps are shared with its parent.
 
-    Only the handle that `rerun` or `resume` returned knows `enforcement` and `notes`.
+    Only the handle that `rerun` or `resume` returned knows `enforcement` and `notes`. `afresh` says why a rerun in a
+    `warm` block could not start from a copy of a process.
     """
 
     steps: Sequence[Step]
     kept: int
     enforcement: str | None = None
     notes: Sequence[str] = ()
+    afresh: str = ""
 
     @property
     def cached(self) -> int:

@@ -204,8 +204,10 @@ class Run:
         """Where the answers of a rerun or a resume came from. Any other run has None."""
         if not self.forked_at or self.status == "forked":
             return None
-        enforcement, notes = (self._attempt.enforcement, self._attempt.notes) if self._attempt else (None, ())
-        return Receipt(self.steps, kept=self.forked_at - 1, enforcement=enforcement, notes=notes)
+        receipt, attempt = Receipt(self.steps, kept=self.forked_at - 1), self._attempt
+        if attempt is None:
+            return receipt
+        return replace(receipt, enforcement=attempt.enforcement, notes=attempt.notes, afresh=attempt.afresh)
 
     @property
     def background(self) -> list[str]:
@@ -405,6 +407,7 @@ class Run:
             code=attempt.code,
             findings=attempt.findings,
             commit=attempt.commit or None,
+            afresh=attempt.afresh,
         )
 
     def rerun(

@@ -47,6 +47,12 @@ def skip_to(moment: float) -> None:
     _skipped = max(_skipped, moment - _monotonic())
 
 
+def turn_back(seconds: float) -> None:
+    """Keep from libraries a time for which the whole process stood still."""
+    global _skipped
+    _skipped -= seconds
+
+
 def _counter(kind: str, original: Function, nanoseconds: Callable[[], int], divisor: float = 0) -> Function:
     # A library times its work with `perf_counter`, and may store that. With the other timers it mostly waits.
     own_code_only = kind not in ("clock", "timer perf_counter")

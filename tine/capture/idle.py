@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 FOREVER = float("inf")
+_getpid = os.getpid
 
 # A thread that stands in one of these, with no time-out, goes on only if another thread wakes it.
 _WAITS = {
@@ -28,6 +29,8 @@ def threads_are_idle(sleeping: Collection[threading.Thread]) -> bool:
         return False
     try:  # Only the kernel knows of native threads, and of a thread that was woken and has yet to run.
         others = set(os.listdir("/proc/self/task")) - {str(thread.native_id) for thread in sleeping}
+        if threading.main_thread().native_id != _getpid():  # The real main thread sleeps while another stands in.
+            others.discard(str(_getpid()))
         return all(map(_is_asleep, others)) and _all_wait(sleeping)
     except OSError:
         return threading.active_count() == 1

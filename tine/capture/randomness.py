@@ -35,6 +35,14 @@ def fresh_bits(size: int) -> int:
     return int.from_bytes(_urandom(size))
 
 
+def draw_anew() -> None:
+    """Give a copy of a process its own chance, wherever the recording does not supply it and no seed was set."""
+    if not _is_seeded:
+        random.Random.seed(random._inst, fresh_bits(32))
+    if reseed := getattr(sys.modules.get("uuid_utils"), "reseed_rng", None):
+        reseed()
+
+
 def _random(original: Function) -> Function:
     def bits() -> int:
         return int(original() * 2**53)

@@ -222,6 +222,21 @@ def _uncaught(
     session.raised(error)
 
 
+def ends_well() -> bool:
+    """At the exit, flush the streams, and return whether the exit code is sure to be 0."""
+    kinds: list[type] = [SystemExit]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    if any("code" in vars(kind) for kind in kinds[1:]):  # Such an exit passes unseen.
+        return False
+    with suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        codes = [_EXIT_CODE.__get__(error) if isinstance(error, SystemExit) else 1 for error in uncaught]
+        return all(code is None or (isinstance(code, int) and code == 0) for code in codes)
+    return False
+
+
 def _exit(status: Any = None, /) -> NoReturn:
     """Replace `sys.exit`, which may never make the exception object whose code is watched."""
     raise SystemExit(*status if isinstance(status, tuple) else () if status is None else (status,))

@@ -26,14 +26,19 @@ class Editor:
     def __init__(
         self, source: ObjectSource, edits: Sequence[Edit], make_call: Callable[[Request, bytes], Call]
     ) -> None:
-        self.edits: list[tuple[Edit, Any]] = [(edit, source.edit_value(edit)) for edit in edits]
+        self._source = source
+        self.take(edits)
+        self.hears_all = False  # Edits that come later may need the tool calls.
         self.applied: set[int] = set()
         self.tool_calls: list[ToolCall] = []
         self._make_call = make_call
 
+    def take(self, edits: Sequence[Edit]) -> None:
+        self.edits: list[tuple[Edit, Any]] = [(edit, self._source.edit_value(edit)) for edit in edits]
+
     def heard(self, call: Call, reply: Reply) -> None:
         """Remember an answer's tool calls. Where the provider keeps the history, a result names only its call's id."""
-        if call.provider and any(edit.op == "tool-result" for edit, _ in self.edits):
+        if call.provider and (self.hears_all or any(edit.op == "tool-result" for edit, _ in self.edits)):
             self.tool_calls += call.provider.read_answer(decoded(reply.response.headers, reply.body)).tool_calls
 
     def epochs(self, call: Call) -> list[range]:

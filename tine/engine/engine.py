@@ -119,6 +119,7 @@ class Engine:
         self.on_going_live: list[tuple[Callable[[], None], Callable[[], None]]] = []  # Each is a check and a change.
         self.before_next_step: list[Callable[[], None]] = []
         self.around_steps: list[Callable[[], None]] = []
+        self.before_second_process: Callable[[], None] = lambda: None  # A worker or an `exec` is about to follow.
         self.debugger: Debugger | None = None
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}
@@ -126,12 +127,8 @@ class Engine:
         self._missing_credentials = sorted(name for name, value in os.environ.items() if PLACEHOLDER in value)
 
         self._store = store = store or Store(Path(plan.store))
-        source = Pack(Path(plan.file)) if plan.file else store
-        self.playback = Playback(plan, source, store, self._http_call)
-        self.matcher, base = self.playback.matcher, self.playback.base
-        self.siblings = Siblings(plan, self.matcher)
-        self._budget = None if plan.max_cost is None else Budget(plan.max_cost, self.siblings)
-        self.recorded = base.manifest
+        self._open_record()
+        source, base = self.playback.source, self.playback.base
         self.rules = self.recorded.rules if plan.run else CURRENT_RULES
         self.credentials = credentials_under(self.rules, dict(os.environ), plan.secrets)
         # A plugin changes what counts as a step, so a run is played back with no others than it had.
@@ -139,7 +136,6 @@ class Engine:
         missing = ", ".join(sorted(set(self.recorded.plugins) - self.plugins))
         if missing and not self.is_strict:
             raise RefusedError(f"the run was recorded with the plugin {missing}, which cannot be loaded", "install it")
-        self.reads = RecordedReads(decode_reads(source.blob(base.reads)), self._ran_out, self._overflowed)
         self.is_warm = self.recorded.warm is not None  # The run is one of many in its process.
         self.background: Background | None = None
         if plan.run and self.recorded.warm:
@@ -147,8 +143,6 @@ class Engine:
             self.background = Background(source, store, plan.run, base, end)
             self.start_up_reads = RecordedReads(self.background.reads(), lambda name: None, lambda: None)
             self.setting_up = lambda: lanes.entered(Lane(self, "set-up", is_recorded=False))
-        keeps_order = self.is_strict and plan.run == self.playback.base_id
-        self.sleeps = Sleeps(self.reads, lambda: self.recorder.arrivals, self._may_skip_waits, keeps_order=keeps_order)
         self.recorder = Recorder(
             journal, None if self.is_strict else write or store.write, self.credentials, self.reads
         )
@@ -156,10 +150,6 @@ class Engine:
         self._repairs: Repairs | None = None
         if plan.mode in ("rerun", "resume"):
             self._repairs = Repairs(self.recorder.note, plan.mode == "resume", self.playback.editor.edits)
-        self._orders: dict[str, list[int]] = defaultdict(list)  # No order is kept among processes.
-        for n in filter(self.matcher.is_in_prefix, source.order(base)):
-            if n in self.matcher.index.unused:  # Any other was served before an `exec`.
-                self._orders[lanes.job_of(self.playback.steps[n - 1].lane)].append(n)
         self.main = self.begin_job(plan.worker)
         self.recorder.describe("plugins", sorted(self.plugins))
         if self.recorded.warm:
@@ -169,11 +159,46 @@ class Engine:
             self.recorder.describe("declared", to_builtins(self.declared))
         self.surroundings = Surroundings(self.folder, self.recorded.surroundings, self._keep_surrounding)
         self.playback.map_surroundings(self.surroundings.known)
+        redaction.start(plan, self.playback, self.recorder, self._hook_failed)
+
+    def _open_record(self) -> None:
+        """Take up the run that the plan names, from its beginning."""
+        plan = self.plan
+        source = Pack(Path(plan.file)) if plan.file else self._store
+        self.playback = Playback(plan, source, self._store, self._http_call)
+        self.matcher, base = self.playback.matcher, self.playback.base
+        self.recorded = base.manifest
+        self._share_progress()
+        self.reads = RecordedReads(decode_reads(source.blob(base.reads)), self._ran_out, self._overflowed)
+        keeps_order = self.is_strict and plan.run == self.playback.base_id
+        self.sleeps = Sleeps(self.reads, lambda: self.recorder.arrivals, self._may_skip_waits, keeps_order=keeps_order)
+        self._orders: dict[str, list[int]] = defaultdict(list)  # No order is kept among processes.
+        for n in filter(self.matcher.is_in_prefix, source.order(base)):
+            if n in self.matcher.index.unused:  # Any other was served before an `exec`.
+                self._orders[lanes.job_of(self.playback.steps[n - 1].lane)].append(n)
         # A harness has a translation of its own, and a worker may have begun in another folder than the program.
         is_one_folder = list(self.recorded.surroundings.values()).count(FOLDER) < 2
         has_workers = any(lanes.job_of(step.lane) for step in self.playback.steps)
         self._maps_answers = not self.recorded.harness and (is_one_folder or not has_workers)
-        redaction.start(plan, self.playback, self.recorder, self._hook_failed)
+
+    def _share_progress(self) -> None:
+        self.siblings = Siblings(self.plan, self.matcher)
+        self._budget = None if self.plan.max_cost is None else Budget(self.plan.max_cost, self.siblings)
+
+    def go_on_with(self, plan: Plan) -> None:
+        """In a copy of a template, take up a fork with the same prefix, or a run that has been the same so far."""
+        self.plan, earlier = plan, self.siblings
+        self.surroundings.find_process()
+        if self._repairs:
+            self.playback.take_edits(self._store.run(plan.run or "").edits)
+            self._repairs.take_edits(self.playback.editor.edits)
+            self._share_progress()
+        else:
+            self._open_record()
+            self.recorder.reads = self.reads
+            self.playback.map_surroundings(self.surroundings.known)
+            self.begin_job(None)
+        self.siblings.take_over(earlier)
 
     @staticmethod
     def of(lane: Lane) -> "Engine":

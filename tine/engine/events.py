@@ -155,6 +155,9 @@ INTERLEAVED = "the order in which a library's threads printed"
 RACED = "the order in which the tasks and threads of unchanged code printed"
 
 
+HOUSEKEEPING_DIFFERS = "housekeeping, which differs from that of the recording"
+
+
 class Uncompared(_Event, frozen=True):
     """Something that a replay did and could not hold against the record."""
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from tine.engine import frames, values
 from tine.engine.engine import Engine
-from tine.engine.events import Doubted, Stopped
+from tine.engine.events import HOUSEKEEPING_DIFFERS, Doubted, Stopped
 from tine.engine.reads import Order
 from tine.objects.ids import blob_id
 from tine.objects.model import FIRST_RULES
@@ -77,7 +77,7 @@ class Housekeeping:
         engine = self._engine
         with engine.locked():
             if self._differs("housekeeping", self._checksum):
-                engine.uncompared("housekeeping, which differs from that of the recording")
+                engine.uncompared(HOUSEKEEPING_DIFFERS)
             if self._differs("indexes", self._index_checksum) and engine.is_strict:
                 engine.recorder.append(Doubted(Stopped("diverged", "the code makes other indexes than the recording")))
 

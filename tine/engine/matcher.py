@@ -270,10 +270,9 @@ class Matcher:
         self._mode, self._plan, self._script, self._apply_edits = mode, plan, script, apply_edits
         self.index = StepIndex(script.ids, script.steps)
         self._steps = self.index.steps
-        own_edits = list(enumerate(script.edits))[script.inherited_edits :] if script.fork_point else []
-        self._results = {k: (edit, value) for k, (edit, value) in own_edits if edit.op == "result"}
+        self.take_edits(script.edits)
         # The replay of a fork that edits nothing is a replay of its parent.
-        self._has_suffix = mode in ("record", "rerun", "resume") or bool(own_edits)
+        self._has_suffix = mode in ("record", "rerun", "resume") or bool(self._own_edits)
         self.forks_at_first_difference = mode == "rerun" and script.fork_point is None
         self._prefix_end = script.fork_point if script.fork_point and self._has_suffix else len(script.steps) + 1
         self._kept = self._added = 0
@@ -304,6 +303,12 @@ class Matcher:
             if decision:
                 return decision
         return self._difference(query)
+
+    def take_edits(self, edits: Sequence[tuple[Edit, Any]]) -> None:
+        """No decision within the prefix depends on the edits, so up to its end they may be exchanged."""
+        script = self._script = replace(self._script, edits=edits)
+        self._own_edits = list(enumerate(edits))[script.inherited_edits :] if script.fork_point else []
+        self._results = {k: (edit, value) for k, (edit, value) in self._own_edits if edit.op == "result"}
 
     def progress(self) -> Progress:
         counts = self._kept, self._added, self._prefix_end

@@ -9,6 +9,7 @@ from msgspec import field
 from tine.objects.codec import Value
 from tine.objects.ids import Id
 from tine.objects.model import Declared
+from tine.objects.reads import QueueName
 
 
 class Worker(Value, frozen=True):
@@ -39,6 +40,23 @@ class Debugging(Value, frozen=True):
     breakpoints: Sequence[tuple[str, int, str | None]] = ()  # Each has a file, a line and a condition.
 
 
+class Alike(Value, frozen=True):
+    """What the runs that share a template have in common."""
+
+    fields: Sequence[str]  # Their manifests agree in these.
+    words: int  # If their commands differ, they do so after this many words.
+    reads: Sequence[tuple[QueueName, int]]  # Each of these queues begins with so many equal values.
+    other_files: Sequence[str]  # They do not begin with the same content under these names.
+
+
+class Holding(Value, frozen=True):
+    """Makes the process a template: it is held where the executions part, and each goes on in a copy of it."""
+
+    channel: int  # The descriptor of a socket to the launcher.
+    launcher: int
+    alike: Alike | None  # Without it, the process is held at the fork point.
+
+
 class Plan(Value, frozen=True):
     mode: Literal["record", "replay", "rerun", "resume"]
     store: str
@@ -64,6 +82,7 @@ class Plan(Value, frozen=True):
     handover: Handover | None = None
     worker: Worker | None = None
     debugging: Debugging | None = None
+    template: Holding | None = None
 
     @property
     def overlay(self) -> str:

@@ -1,9 +1,10 @@
 """The recorded run that a program is held against: all that the matcher's decisions need from the store."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace as with_fields
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from tine.engine.matcher import Action, Keys, Matcher, Mode, Query, Reuse, Scrip
 from tine.engine.plan import Plan
 from tine.objects.exchange import Request
 from tine.objects.ids import Id
-from tine.objects.model import CANCELLED, INTERRUPTED, Manifest, Origin, RunRecord, Source, Step
+from tine.objects.model import CANCELLED, INTERRUPTED, Edit, Manifest, Origin, RunRecord, Source, Step
 from tine.privacy.credentials import PLACEHOLDER
 from tine.providers import provider_of
 from tine.providers.base import Answer
@@ -49,6 +50,8 @@ class Playback:
         self.base = source.run(run.base) if run.base else run
         self.steps = source.steps(self.base) if plan.run else []
         self.editor = Editor(source, run.edits, make_call)
+        self.editor.hears_all = bool(plan.template)
+        self.at_fork_point: Callable[[], None] = lambda: None  # It is called before any edit can make a difference.
         self._recorded_editor = Editor(source, self.base.edits, make_call)
         self._rules, self._volatile = plan.volatile, Volatile(plan.volatile)
         self._make_call, self._is_harness = make_call, bool(self.base.manifest.harness)
@@ -64,6 +67,17 @@ class Playback:
 
     def map_surroundings(self, known: Mapping[str, str]) -> None:
         self._volatile = Volatile(self._rules, known, of_harness=self._is_harness)
+
+    def take_edits(self, edits: Sequence[Edit]) -> None:
+        """At the fork point, go on with the edits of another fork that is made there."""
+        self.editor.take(edits)
+        self.matcher.take_edits(self.editor.edits)
+
+    def edits_in_force(self) -> list[tuple[Edit, Any]]:
+        """Return those that hold for the program's next step, each with its value."""
+        if self.matcher.prefix_is_served():
+            self.at_fork_point()
+        return [(edit, value) for edit, value in self.editor.edits if edit.at <= self.matcher.next_step()]
 
     def exact_keys(self, call: Call) -> Keys:
         if self._is_cassette:
@@ -171,6 +185,7 @@ class Playback:
         return {target for target, is_no_model in verdicts.items() if is_no_model}
 
     def _apply_edits(self, call: Call, n: int) -> Call:
+        self.at_fork_point()
         if self._is_harness and call.provider:  # A branch goes on in the session that its kept steps began.
             call = self._make_call(*self.client_ids.as_recorded(*call.outgoing))
         return self.editor.apply(call, n, self.editor.tool_calls)

@@ -53,6 +53,17 @@ class RecordedReads:
         for name in taken.keys() & self._unclaimed.keys():
             self._unclaimed[name] = deque(list(self._unclaimed[name])[len(taken[name]) :])
 
+    def pass_over(self, name: QueueName, count: int) -> list[int]:
+        """Take and return as many values as were read before this run was taken up."""
+        queue = self.queue(name)
+        values = [queue.recorded.popleft() for _ in range(min(count, len(queue.recorded)))]
+        queue.last = values[-1] if values else None
+        return values
+
+    def has_run_out_of_timers(self) -> bool:
+        """Return whether the program's own code has begun to get the real value of a timer."""
+        return any(queue.dry and not name[1] and name[2].startswith("timer") for name, queue in self._queues.items())
+
     def take_all(self, name: QueueName) -> list[int]:
         """Return a whole recorded queue, which is then empty."""
         return list(self._unclaimed.pop(name, ()))

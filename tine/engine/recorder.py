@@ -102,7 +102,7 @@ class Recorder:
     """Without `write`, as in a cached replay, it writes only the journal."""
 
     def __init__(self, journal: Journal, write: Write | None, credentials: Credentials, reads: RecordedReads) -> None:
-        self._journal, self._write, self.credentials, self._reads = journal, write, credentials, reads
+        self._journal, self._write, self.credentials, self.reads = journal, write, credentials, reads
         self._slots = self._first_slot = 0
         self._is_worker = False
         self._said: set[object] = set()
@@ -250,7 +250,7 @@ class Recorder:
         if self._facts:
             facts, self._facts = self._facts, {}
             self.append(Facts(facts, self._first_slot))
-        if reads := self._reads.drain():
+        if reads := self.reads.drain():
             self.append(Read(encode_reads({self._without_paths(name): values for name, values in reads.items()})))
 
     def close(self) -> None:

@@ -31,11 +31,14 @@ class Repairs:
 
     def __init__(self, note: Callable[[str], None], is_resume: bool, edits: Sequence[tuple[Edit, Any]]) -> None:
         self._note, self._is_resume = note, is_resume
-        self._new_models = {split_target(value)[1] for edit, value in edits if edit.op == "model"}
-        self._set_fields = {edit.name for edit, _ in edits if edit.op == "set"}
+        self.take_edits(edits)
         self._unread: list[tuple[Call, Reply]] = []  # Most reruns need no repair, and are spared the parsing.
         self._history = HeldHistory()
         self._bindings = signed_reasoning.Bindings()
+
+    def take_edits(self, edits: Sequence[tuple[Edit, Any]]) -> None:
+        self._new_models = {split_target(value)[1] for edit, value in edits if edit.op == "model"}
+        self._set_fields = {edit.name for edit, _ in edits if edit.op == "set"}
 
     def heard(self, call: Call, reply: Reply) -> None:
         """Remember a call with its edits, and its answer."""

@@ -63,6 +63,10 @@ class Siblings:
             self.tell("progress", self._matcher.progress())
         self.catch_up()
 
+    def take_over(self, earlier: "Siblings") -> None:
+        """In a copy of a process, keep the news that it has yet to tell."""
+        self._unsent = earlier._unsent
+
     def tell(self, kind: Kind, value: Any) -> None:
         if self._descriptor is None:
             self._unsent.append((kind, value))

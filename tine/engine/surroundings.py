@@ -44,6 +44,12 @@ class Surroundings:
         if value != os.sep and value not in self.known:
             self._unseen[kind] = {spell(value).encode() for spell in SPELLINGS}
 
+    def find_process(self) -> None:
+        """Learn the id of a process that is a copy of the one in which the run began."""
+        self._here[PROCESS] = str(_getpid())
+        if self._unseen.pop(PROCESS, None) or PROCESS in self.known.values():
+            self.was_asked_for(PROCESS)
+
     def look_in(self, *texts: bytes) -> None:
         for kind, spellings in list(self._unseen.items()):
             if any(spelling in text for spelling in spellings for text in texts):

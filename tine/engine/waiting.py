@@ -15,14 +15,21 @@ Wait = Generator[None, bool, T]  # It is sent whether another task or thread cou
 
 STALL_SECONDS = 2.0
 _OF_TRIO = 3  # The waiting task, and the two that trio always runs.
+_held = 0.0
+
+
+def turn_back(seconds: float) -> None:
+    """Take a time for which the whole process stood still out of every wait."""
+    global _held
+    _held += seconds
 
 
 def until(ready: Callable[[], bool], seconds: float = 0, even_alone: bool = False) -> Wait[bool]:
     """Wait for a condition. Return False after a stall, so that changed code never deadlocks a replay."""
-    deadline = monotonic() + seconds + STALL_SECONDS
+    deadline = monotonic() - _held + seconds + STALL_SECONDS
     while not ready():
         has_company = yield
-        if monotonic() > deadline or not (has_company or even_alone):
+        if monotonic() - _held > deadline or not (has_company or even_alone):
             return ready()
     return True
 

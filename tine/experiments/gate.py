@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
-from tine.api import Repo, Run, open
+from tine.api import Replay, Repo, Run, open
 from tine.engine.effect_changes import ENDING, Difference
 from tine.errors import InputError, RefusedError, TimedOutError, TineError
 from tine.experiments.changes import OUTCOME, marked
@@ -95,6 +95,7 @@ def gate(
     with Scheduler(**options) as scheduler:
         suite = cases(runs, scheduler.repo)
         scheduler.stop_if_estimating([Trial(Case(case.name, None)) for case in suite])
+        scheduler.expect_replays(case.run for case in suite if case.run)
         return Gate(scheduler.map(row, suite), forbidden, strict=strict)
 
 
@@ -117,6 +118,10 @@ def _replay(run: Run, options: TrialOptions) -> TrialOutput:
         replay = options.replay(run)
     except TineError as error:
         return TrialOutput(reason=str(error))
+    return replace(_classified(run, replay), afresh=replay.afresh)
+
+
+def _classified(run: Run, replay: Replay) -> TrialOutput:
     if refusal := replay.refusal:
         class_: ResultClass = "error" if isinstance(refusal, TimedOutError) else "ineligible"
         return TrialOutput(class_=class_, reason=str(refusal), exit_code=refusal.exit_code)

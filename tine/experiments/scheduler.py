@@ -4,9 +4,9 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar
@@ -43,6 +43,7 @@ from tine.privacy.credentials import PLACEHOLDER
 from tine.providers.prices import price
 from tine.providers.translation import split_target
 from tine.runtime import cancellation, environment
+from tine.runtime.templates.pool import Templates
 from tine.store.store import now
 
 T = TypeVar("T")
@@ -126,8 +127,9 @@ def estimate(experiment: Callable[..., object], *arguments: Any, **options: Any)
 
 @contextmanager
 def warm() -> Iterator[None]:
-    """Do nothing. Each replay starts a fresh process, because libraries that were loaded earlier can hide a change."""
-    yield
+    """Within the block, run a program only once up to each fork point. Each rerun goes on in a copy of that process."""
+    with closing(Templates(for_any_rerun=True)) as templates, templates.in_use():
+        yield
 
 
 class Scheduler:
@@ -163,6 +165,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._done = self._total = 0
         self._not_before = 0.0
+        self._templates = Templates()
         self._cluster = None
         if executor and not estimating:
             from tine.experiments.cluster import Cluster
@@ -174,6 +177,7 @@ class Scheduler:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._templates.close()
         self.scorecard.close()
         if self._cluster:
             self._cluster.close()
@@ -197,11 +201,20 @@ class Scheduler:
                 Simulator(self.options.simulate_tools).check(has_budget=self._budget.limit is not None)
         if paying := next((turn.case.run for turn in unpaid if expected(turn).model_calls), None):
             self._check_roles(original_of(paying))
+        runs = [turn.case.run for turn in unpaid if turn.case.run]
+        self._templates.expect_reruns(run._record.base or run.id for run in runs)
+        self.expect_replays(turn.case.run for turn in unpaid if turn.case.run and not turn.forks)
         return self.map(self._result, trials)
+
+    def expect_replays(self, runs: Iterable[Run]) -> None:
+        self._templates.expect_replays((run._objects, run.id, run._record) for run in runs)
 
     def run_job(self, job: TrialJob, run: Run, *arguments: Any) -> TrialOutput:
         try:
-            return self._cluster.run(job, run, *arguments) if self._cluster else job(run, *arguments)
+            if self._cluster:
+                return self._cluster.run(job, run, *arguments)
+            with self._templates.in_use():
+                return job(run, *arguments)
         except Exception as error:  # One broken run must not end the experiment.
             return _crashed(error)
 
@@ -275,6 +288,7 @@ class Scheduler:
         if output.run:
             try:
                 result = self._judge(trial, original_of(run), output.run, reused=known is not None)
+                result = replace(result, afresh=output.afresh)
                 # The reason says what kept a replay from being exact.
                 return replace(result, class_="same-outcome", reason=output.reason) if output.reason else result
             except Exception as error:  # A scorer is the user's code.

@@ -150,6 +150,7 @@ class Result:
     unmet: Sequence[str] = ()  # The assertions that do not hold.
     played: int | None = None  # Once a model has taken the place of the user, it wrote this many messages.
     of_dataset: bool = False  # Nothing was recorded, so `run` is the trial's own.
+    afresh: str = ""  # Why it had a new process, where others could have shared the start of theirs.
     _hint: str = field(default="", repr=False)  # The hint of that error, which also ends `reason`.
     _explains: bool = field(default=True, repr=False)  # Whether an improvement is a reason for what else changed.
 
@@ -188,6 +189,7 @@ class TrialOutput:
     paid_for: Run | None = None
     expected: Any = None
     outcome: Any = None
+    afresh: str = ""
 
     def unscored(self, name: str, run: Run, number: int = 0) -> Result:
         return Result(
@@ -202,6 +204,7 @@ class TrialOutput:
             first_difference=self.divergence.step if self.divergence else None,
             divergence=self.divergence,
             exit_code=self.exit_code,
+            afresh=self.afresh,
             _hint=self.hint,
         )
 
@@ -296,17 +299,19 @@ def _attempt(run: Run, fork: Run, options: TrialOptions) -> TrialOutput:
         if fork.status != "forked" and not (run._record.is_blank or run.changed()):
             replay = options.replay(run)
             if replay.verdict in ("exact", "equivalent"):
-                return TrialOutput(run, reason="; ".join(replay.findings) if replay.verdict == "equivalent" else "")
+                reason = "; ".join(replay.findings) if replay.verdict == "equivalent" else ""
+                return TrialOutput(run, reason=reason, afresh=replay.afresh)
         rerun = _rerun(fork, options)
     except TineError as error:
         return _stopped_by(error, ineligible=isinstance(error, RefusedError))
+    afresh = rerun.receipt.afresh if rerun.receipt else ""
     # An agent that fails because its provider did has shown nothing of its own.
     last = next(reversed(live_calls(rerun)), None)
     if last and (last.error not in (None, "cancelled") or (last.status or 0) >= 400):
         told = " ".join(filter(None, [str(last.status or ""), last.error, last.answer.error if last.answer else None]))
         reason = f"the model call at step {last.n} failed: {told}"
-        return TrialOutput(reason=reason, busy=last.status in _BUSY, paid_for=rerun)
-    return TrialOutput(rerun, paid_for=rerun)
+        return TrialOutput(reason=reason, busy=last.status in _BUSY, paid_for=rerun, afresh=afresh)
+    return TrialOutput(rerun, paid_for=rerun, afresh=afresh)
 
 
 def _rerun(fork: Run, options: TrialOptions) -> Run:

@@ -47,7 +47,15 @@ def _footer(spent: Spending, judge: str | None, results: Sequence[Result], user:
     if any(result.rerun and result.rerun.manifest.imported for result in results):
         yield labelled("note", "of an imported run only one step was rerun, and its decision is the outcome")
     yield from (labelled("note", note) for note in _by_models(judge, user))
+    yield from _afresh(results)
     yield from spending(spent)
+
+
+def _afresh(results: Sequence[Result]) -> Iterator[str]:
+    """Say why trials each had a new process, which is slower than a copy of one."""
+    turns = [turn for result in results for turn in result.turns or [result]]
+    for why, n in Counter(turn.afresh for turn in turns if turn.afresh).most_common(_MAX_EXPLAINED):
+        yield labelled("afresh", f"{n} of {len(turns)} ran in a new process: {one_line(why, 300)}")
 
 
 def _by_models(judge: str | None, user: str | None) -> Iterator[str]:
@@ -130,6 +138,7 @@ def _verdict(result: Gate) -> Iterator[str]:
     word = bold(f"passed{doubts}", "yellow" if doubts else "green") if result.ok else bold("failed", "red")
     yield f"{word}: {counts(result.results)}"
     yield from (labelled(*line) for line in summary(result))
+    yield from _afresh(result.results)
 
 
 def gate(result: Gate) -> Iterator[str]:

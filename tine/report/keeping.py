@@ -16,8 +16,10 @@ from tine import git
 from tine.api import Experiment, Repo, Run, open
 from tine.api.experiments import summarised
 from tine.errors import InputError, RefusedError, TineError
+from tine.experiments.eval import ab, evaluate
+from tine.experiments.gate import gate
 from tine.experiments.scoring import Assertion, Judge
-from tine.experiments.trials import cases
+from tine.experiments.trials import Case, cases
 from tine.history.forget import is_forgotten
 from tine.objects.ids import blob_id
 from tine.privacy.credentials import Credentials
@@ -46,7 +48,10 @@ def keep(
     repo: Repo = options.get("repo") or open()
     arguments, options = tuple(map(_lasting, arguments)), {key: _lasting(each) for key, each in options.items()}
     given = dict(zip(inspect.signature(experiment).parameters, arguments, strict=False)) | options
-    runs = [run for key in _RUN_ARGUMENTS if given.get(key) for run in _found(given.pop(key), repo)]
+    found = {key: _found(given.pop(key), repo) for key in _RUN_ARGUMENTS if given.get(key)}
+    runs = [case.run for each in found.values() for case in each if case.run]
+    if found.get("runs") and arguments and experiment in (gate, evaluate, ab):  # They need not open the files again.
+        arguments = (found["runs"], *arguments[1:])
     settings, erasures = _settings(given, runs), {run.id: run._objects.erasures(run.id) for run in runs}
     result = experiment(*arguments, **options)
     try:
@@ -62,9 +67,9 @@ def _lasting(argument: Any) -> Any:
     return [*argument] if isinstance(argument, Iterator) else argument
 
 
-def _found(runs: Any, repo: Repo) -> list[Run]:
+def _found(runs: Any, repo: Repo) -> list[Case]:
     with suppress(TineError):  # The experiment itself says what is wrong.
-        return [case.run for case in cases(runs, repo) if case.run]
+        return cases(runs, repo)
     return []
 
 

@@ -61,10 +61,13 @@ def attach(scratch: str, boot_folder: str) -> None:
         from tine.runtime.debugger import attaching, clock
 
         clock.install()  # It goes beneath the clock's boundary.
+    if plan.template:
+        from tine.runtime.templates.holding import Holder
     if plan.run:
         _ignore_stale_bytecode()
     engine = _start_engine(plan, journal, halt)
     engine.recorder.describe("hash_seed", hash_seed)
+    holder = Holder(engine, journal, partial(_set_out, engine)) if plan.template else None
     engine.recorder.append(Attached(_confine(engine) if plan.mode in ("replay", "rerun") else ""))
     if plan.debugging:  # A debugger's threads must inherit the sandbox.
         attaching.attach(engine, plan.debugging, halt)
@@ -91,7 +94,15 @@ def attach(scratch: str, boot_folder: str) -> None:
         kernel.follow_cells(engine)
     if not is_kernel:
         lanes.cover_process(Lane(engine, START_UP_LANE, is_recorded=False) if begins else engine.main)
-    return None
+    return holder.watch(command) if holder else None
+
+
+def _set_out(engine: Engine, command: list[str]) -> None:
+    """Start a copy of a template on its own way. Nothing of the template's sandbox is left in it."""
+    engine.recorder.append(Attached(_confine(engine)))
+    if engine.is_strict:  # It is of another run than the template.
+        _describe_command(engine, command)
+        engine.recorder.flush()
 
 
 def _start_engine(plan: Plan, journal: JournalFile, stop: Callable[[], NoReturn]) -> Engine:
@@ -261,6 +272,7 @@ def _refuse_native_clients(engine: Engine) -> None:
         (hooks.after_import if name in CAPTURED_CLIENTS else hooks.before_import)(name, partial(refuse, name))
 
 
+@cache
 def _let_live_calls_out() -> None:
     """A live call that is a coroutine, or part of one, runs on a confined thread. Let out what it may need."""
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from msgspec.structs import replace
 
@@ -28,6 +28,14 @@ from tine.store.journal import JournalFile
 Stream = IO[Any] | int | None
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Child(Protocol):
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+    def kill(self) -> None: ...
 
 
 class Launch(Value, frozen=True):
@@ -51,12 +59,16 @@ def _cannot_run(name: str, why: object) -> InputError:
     return InputError(f"cannot run {name}: {why}", hint)
 
 
+def start_planted(plan: Plan, launch: Launch) -> subprocess.Popen[bytes]:
+    environ = plant(plan, launch.command, launch.environ, launch.hash_seed)
+    channels = [each.channel for each in (plan.debugging, plan.template) if each]
+    return start(replace(launch, environ=environ, descriptors=channels), _outer_sandbox(plan), close_fds=bool(plan.run))
+
+
 def _run(plan: Plan, launch: Launch) -> tuple[int | None, bool]:
     """Return the exit code, which is negative for a signal and None for a time-out, and whether we got a signal."""
-    scratch, environ = Path(plan.scratch), plant(plan, launch.command, launch.environ, launch.hash_seed)
-    launch = replace(launch, environ=environ, descriptors=[plan.debugging.channel] if plan.debugging else [])
-    child = start(launch, _outer_sandbox(plan), close_fds=bool(plan.run))
-    code, signalled = supervise(child, plan.timeout)
+    scratch = Path(plan.scratch)
+    code, signalled = supervise(start_planted(plan, launch), plan.timeout)
     signalled = signalled and not plan.debugging  # Ctrl-C at a debugger's prompt does not reach the program.
     if (scratch / "failed").exists():
         _, python, why = (scratch / "failed").read_text().split("\n", 2)
@@ -95,7 +107,7 @@ def _kill_group(child: subprocess.Popen[bytes]) -> None:
             os.killpg(child.pid, signal.SIGKILL)
 
 
-def supervise(child: subprocess.Popen[bytes], timeout: float | None) -> tuple[int | None, bool]:
+def supervise(child: Child, timeout: float | None) -> tuple[int | None, bool]:
     with _passing_signals_to(child) as signals:
         try:
             return child.wait(timeout), bool(signals)
@@ -106,7 +118,7 @@ def supervise(child: subprocess.Popen[bytes], timeout: float | None) -> tuple[in
 
 
 @contextmanager
-def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+def _passing_signals_to(child: Child) -> Iterator[list[int]]:
     """Ctrl-C reaches the whole process group, and `kill` only us. The child must get each signal exactly once.
 
     A handler cannot tell the two apart, so an idle process in the group stands witness: if it dies, the child has it.

@@ -16,6 +16,8 @@ from tine.runtime import environment
 from tine.runtime.code.checkout import checkout_of
 from tine.runtime.launcher import Launch, Stream, run_to_end
 from tine.runtime.planting import check_command
+from tine.runtime.templates.pool import Templates
+from tine.runtime.templates.template import NoCopyError
 from tine.store.journal import JournalFile
 from tine.store.source import ObjectSource
 
@@ -49,6 +51,10 @@ class Program(ABC):
 
     @abstractmethod
     def execute(self, plan: Plan, journal: JournalFile, output: Stream) -> RunBuilder: ...
+
+    def execute_in_copy(self, plan: Plan, journal: JournalFile, templates: Templates) -> RunBuilder:
+        """Execute it quietly in a copy of a process that has run the common part, or raise `NoCopyError`."""
+        raise NoCopyError("it runs behind the proxy")
 
 
 class PythonProgram(Program):
@@ -101,6 +107,13 @@ class PythonProgram(Program):
             message = f"{os.path.basename(command[0])} started no Python program, so nothing was replayed"
             raise RefusedError(message, "give a command that runs the agent with Python")
         return builder
+
+    def execute_in_copy(self, plan: Plan, journal: JournalFile, templates: Templates) -> RunBuilder:
+        if self.folder != self._installed_in:
+            raise NoCopyError("it runs in a copy of the project")
+        environ, quiet = environment.restored_environ(self._manifest, self._variables), subprocess.DEVNULL
+        launch = Launch(self._words(), self.folder, environ, self._manifest.hash_seed, stdout=quiet, stderr=quiet)
+        return templates.execute(plan, launch, self._source, journal)
 
     def _words(self) -> list[str]:
         program, *arguments = self._command or environment.recorded_command(self._manifest, self._installed_in)

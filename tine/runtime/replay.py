@@ -1,10 +1,13 @@
 """Cached replay, rerun and resume: the program's real code against the record."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from dataclasses import replace as with_fields
+from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL
 from tempfile import gettempdir
 from typing import Literal
 
@@ -14,7 +17,7 @@ from tine.engine.builder import BuiltStep, RunBuilder
 from tine.engine.call import first_match
 from tine.engine.client_ids import IDS, STAMPS, TIMES
 from tine.engine.divergence import Divergence, explain, other_ending, unused_step
-from tine.engine.events import INTERLEAVED, RACED, Begun, Drew, Loosened, Stopped
+from tine.engine.events import HOUSEKEEPING_DIFFERS, INTERLEAVED, RACED, Begun, Drew, Loosened, Stopped
 from tine.engine.loose_keys import Volatile
 from tine.engine.plan import Plan
 from tine.engine.screen import finally_shown
@@ -29,6 +32,9 @@ from tine.runtime import environment, resume
 from tine.runtime.code import packages
 from tine.runtime.launcher import Stream, journalled, scratch_folder
 from tine.runtime.program import CodeError, Program
+from tine.runtime.templates import pool
+from tine.runtime.templates.pool import Templates
+from tine.runtime.templates.template import NoCopyError
 from tine.store.source import ObjectSource
 from tine.store.store import Store, check_ref, now
 
@@ -59,6 +65,7 @@ class Attempt:
     findings: Sequence[str] = ()  # The notes, without those that any replay of the run would have.
     drawn: Sequence[Drew] = ()
     commit: str = ""
+    afresh: str = ""  # Why it did not start from a copy of a process, though others were to.
 
 
 class Replayer:
@@ -69,19 +76,35 @@ class Replayer:
         self._base_id = self._run.base or run_id
         self._base = source.run(self._base_id)
         self._steps = source.steps(self._base)
+        self._templates = pool.CURRENT.get() if program.is_launched else None
         if source is store and program.is_launched:  # A file was hashed whole when it was opened.
-            for found in store.reach(run_id):
-                store.read(*found)
+            self._check_bytes()
         self._is_local = store.is_trusted(run_id)
+
+    def _check_bytes(self) -> None:
+        store, templates = self._store, self._templates
+        if templates and templates.is_checked(store, self._base_id):
+            return
+        for found in store.reach(self._id):
+            store.read(*found)
+        if templates:
+            templates.keep_at_hand(store, self._base_id, dict(zip(self._base.steps, self._steps, strict=True)))
 
     def replay(self, plan: Plan, output: Stream) -> Attempt:
         if refusal := self._refusal():
             return Attempt("refused", refusal=refusal)
         try:
-            with self._executed(plan, None, output) as builder:
-                return self._attempt(plan, builder, builder.stopped or self._judge_ending(plan, builder))
+            return self._in_copy_or_afresh(plan, output, partial(self._replay, plan, output))
         except CodeError as error:
             return Attempt("refused", refusal=error)
+
+    def _replay(self, plan: Plan, output: Stream, templates: Templates | None) -> Attempt:
+        with self._executed(plan, None, output, templates) as builder:
+            stop = builder.stopped or self._judge_ending(plan, builder)
+            # What a library read as it was imported came from another run, and must not be what fails this one.
+            if templates and (stop or HOUSEKEEPING_DIFFERS in builder.uncompared):
+                raise NoCopyError("a run that does not pass in a copy is replayed again")
+            return self._attempt(plan, builder, stop)
 
     def rerun(self, plan: Plan, name: str | None, output: Stream) -> Attempt:
         if plan.max_cost is not None and not prices_installed():
@@ -93,7 +116,10 @@ class Replayer:
         if plan.simulator is not None:
             Simulator(plan.simulator).check(has_budget=plan.max_cost is not None)
         self._prepare_to_go_live(name)
-        with self._executed(plan, name, output) as builder:
+        return self._in_copy_or_afresh(plan, output, partial(self._rerun, plan, name, output))
+
+    def _rerun(self, plan: Plan, name: str | None, output: Stream, templates: Templates | None) -> Attempt:
+        with self._executed(plan, name, output, templates) as builder:
             stop = builder.stopped or unused_step(builder, self._steps, len(self._run.steps) if self._run.base else 0)
             self._note_idle_options(builder, plan, finished=stop is None)
             self._note_unread_writes(builder)
@@ -116,6 +142,17 @@ class Replayer:
             return self._attempt(
                 plan, builder, builder.stopped or ended or Stopped("refused", "the program was stopped")
             )
+
+    def _in_copy_or_afresh(self, plan: Plan, output: Stream, attempt: Callable[[Templates | None], Attempt]) -> Attempt:
+        if not (self._templates and self._templates.is_expected(plan, self._id, self._base_id)):
+            return attempt(None)
+        why = "a debugger watches it" if plan.debugging else "" if output == DEVNULL else "its output is wanted"
+        if not why:
+            try:
+                return attempt(self._templates)
+            except NoCopyError as error:
+                why = str(error)
+        return with_fields(attempt(None), afresh=why)
 
     def _prepare_to_go_live(self, name: str | None) -> None:
         if name is not None:
@@ -141,7 +178,9 @@ class Replayer:
         return None
 
     @contextmanager
-    def _executed(self, plan: Plan, name: str | None, output: Stream) -> Iterator[RunBuilder]:
+    def _executed(
+        self, plan: Plan, name: str | None, output: Stream, templates: Templates | None = None
+    ) -> Iterator[RunBuilder]:
         manifest, source, resumes = self._base.manifest, self._source, plan.mode == "resume"
         # A stranger's word that a POST only reads would let a rerun perform it.
         declared = manifest.read_only if self._is_local or plan.mode == "replay" else ()
@@ -175,7 +214,10 @@ class Replayer:
             journals = Path(scratch) if plan.mode == "replay" else self._store.journals
             opened = resume.sole_resume(self._store, self._id, begun) if resumes else journalled(journals, begun)
             with opened as journal:
-                builder = self._program.execute(plan, journal, output)
+                if templates:
+                    builder = self._program.execute_in_copy(plan, journal, templates)
+                else:
+                    builder = self._program.execute(plan, journal, output)
                 if (stop := builder.stopped) and stop.cause in ("input", "integrity"):
                     raise (InputError if stop.cause == "input" else IntegrityError)(stop.reason, stop.hint)
                 yield builder

@@ -97,6 +97,9 @@ class Batch(ObjectSource):
     def read(self, type_: ObjectType, id_: Id) -> bytes:
         return self._records.get(self._txn, type_, id_)
 
+    def step(self, id_: Id) -> Step:
+        return self._records.at_hand.get(id_) or super().step(id_)
+
     def note_ids(self, run: Id) -> list[Id]:
         return [key[32:].hex() for key, _ in self._txn.scan("notes", bytes.fromhex(run))]
 

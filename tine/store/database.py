@@ -362,6 +362,11 @@ class Database:
     @classmethod
     def _after_fork(cls) -> None:
         cls._lock = threading.RLock()
+        cls.close_all()
+
+    @classmethod
+    def close_all(cls) -> None:
+        """LMDB's files must not stay open across a fork. The next transaction opens them again."""
         for handle in cls._handles.values():
             handle.close()
 

@@ -6,7 +6,7 @@ import re
 import stat
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -94,8 +94,18 @@ class JournalFile:
             raise
         return cls(path, descriptor)
 
+    def move_to(self, path: Path) -> None:
+        """Append to another journal from now on."""
+        self.close()
+        self.path, self._descriptor = path, self.join(path)._descriptor
+
     def append(self, payload: bytes, durable: bool = False) -> None:
-        frame = _LENGTH.pack(len(payload)) + payload
+        self._write(_LENGTH.pack(len(payload)) + payload, durable)
+
+    def extend(self, payloads: Iterable[bytes]) -> None:
+        self._write(b"".join(_LENGTH.pack(len(payload)) + payload for payload in payloads), durable=False)
+
+    def _write(self, frame: bytes, durable: bool) -> None:
         try:
             if (written := _write(self._descriptor, frame)) != len(frame):
                 os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - written)

@@ -8,6 +8,7 @@ import zstandard
 
 from tine.errors import IntegrityError
 from tine.objects.ids import OBJECT_TYPES, Id, ObjectType, object_id, short
+from tine.objects.model import Step
 from tine.store.database import Transaction
 from tine.store.delta import MAX_BASE_BYTES, MAX_BLOB_BYTES, MIN_DELTA_BYTES, Bases, apply_deltas
 
@@ -32,6 +33,7 @@ class Records:
         self._decompressor = zstandard.ZstdDecompressor()
         self._bases: Bases[Id] = Bases()
         self._recent: OrderedDict[Id, bytes] = OrderedDict()  # reading in order then follows one delta a blob
+        self.at_hand: dict[Id, Step] = {}  # Whoever is going to read these steps often has put them here.
 
     def put(self, txn: Transaction, type_: ObjectType, id_: Id, data: bytes) -> bool:
         """Store an object, and return whether it is new. Writing an id again as a delta could make a cycle."""

@@ -14,7 +14,7 @@ from typing import TypeVar
 from tine.errors import IntegrityError, StoreError
 from tine.objects.codec import decode
 from tine.objects.ids import Id, ObjectType, digest, short
-from tine.objects.model import Source
+from tine.objects.model import Source, Step
 from tine.store.batch import TRUSTED, Batch, RefMove, Summary, admit, check_ref, is_ref, seen_key
 from tine.store.database import SUCCESSOR, Database, Transaction, locked
 from tine.store.journal import JournalFile, now
@@ -50,6 +50,7 @@ class Store(ObjectSource):
         self.index = path / "index.sqlite"
         self._database: Database | None = None
         self._records = Records()
+        self.steps_at_hand = self._records.at_hand
 
     @property
     def exists(self) -> bool:
@@ -63,6 +64,9 @@ class Store(ObjectSource):
         if data is None:
             raise IntegrityError(f"{type_} {short(id_)} cannot be read: it is missing")
         return data
+
+    def step(self, id_: Id) -> Step:
+        return self.steps_at_hand.get(id_) or super().step(id_)
 
     def copy_from(self, source: ObjectSource, runs: Sequence[Id], then: Callable[[Batch], T]) -> T:
         """Add runs with all that they reach, and do `then` in the same transaction. It undoes no erasure."""

@@ -62,6 +62,8 @@ class FileSystem:
         self.open_files: Mapping[int, OpenFile] = {}  # The interceptor keeps this up, by descriptor.
         self.housekeeping = Housekeeping(engine, self.name)
         self.carried = CarriedFiles(engine, self.name)
+        self.immovable = ""  # Why the scratch folder must stay where it is, once something else knows a path in it.
+        self.on_undecided: Callable[[], None] | None = None  # It comes before a look at what differs between runs.
         self._scratch: set[str] = set()
         self._appended: Counter[str] = Counter()  # The bytes so far, by name.
 
@@ -85,6 +87,10 @@ class FileSystem:
     def show_to_native_code(self) -> list[str]:
         """Let native code on this thread find the files as the program does. Return where it then writes."""
         return []
+
+    def move(self) -> None:
+        """In a copy of a template, go on with the copy of its scratch folder."""
+        self.scratch_folder = self._engine.plan.scratch
 
     def add_scratch(self, path: str, is_new: bool = False) -> None:
         """Mark a temporary file or a log, whose changes are no steps. With `is_new` it must not exist yet."""

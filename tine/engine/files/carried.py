@@ -36,16 +36,19 @@ class CarriedFiles:
 
     def missing(self) -> Iterator[tuple[str, bytes]]:
         """Yield the path and the content of each that this machine lacks. Live calls get no made-up settings."""
-        engine, folders = self._engine, movable_folders()
+        engine = self._engine
         for name, id_ in engine.recorded.carried.items() if engine.plan.mode != "resume" else ():
-            top, _, rest = name.partition(os.sep)
-            path = os.path.join(folders[top], rest) if top in folders else frames.absolute(name, engine.folder)
-            if not os.path.lexists(path):
+            if not os.path.lexists(path := self.path(name)):
                 content = engine.playback.source.blob(id_)
                 if len(content) > MAX_KEY_BYTES:
                     yield path, content
                 elif engine.is_strict:
                     yield path, with_throwaway_key(content)
+
+    def path(self, name: str) -> str:
+        """Return the path on this machine of a recorded name, which may begin with a variable."""
+        folders, (top, _, rest) = movable_folders(), name.partition(os.sep)
+        return os.path.join(folders[top], rest) if top in folders else frames.absolute(name, self._engine.folder)
 
     def _copy(self, path: str, content: bytes) -> bytes | None:
         credentials, libraries = self._engine.credentials, list(frames.libraries_at_work())

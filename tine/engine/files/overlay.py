@@ -17,18 +17,29 @@ from typing import IO
 from msgspec import to_builtins
 
 from tine import sandbox
-from tine.engine import lanes
+from tine.engine import frames, lanes
 from tine.engine.engine import Engine
 from tine.engine.events import Drew
 from tine.engine.exchange import Live, Served
 from tine.engine.files import view
-from tine.engine.files.base import MAX_CONTENT_BYTES, TEMPORARY, Database, FileChange, FileSystem, content_of, lineage
+from tine.engine.files.base import (
+    MAX_CONTENT_BYTES,
+    TEMPORARY,
+    Database,
+    FileChange,
+    FileSystem,
+    content_of,
+    is_within,
+    lineage,
+)
 from tine.errors import RefusedError
 from tine.objects.ids import blob_id
 from tine.objects.model import FIRST_RULES, Before
 from tine.privacy.credentials import PLACEHOLDER
 from tine.privacy.files import with_credentials_of
 
+_HAS_DATABASE = "it has opened an SQLite database"
+_PACKAGE_FINDERS = ("importlib", "importlib_metadata")
 _getcwd = os.getcwd  # taken now, before any interceptor replaces it
 
 
@@ -47,9 +58,33 @@ class OverlayFiles(FileSystem):
         self._native = [name for name in engine.recorded.native if not name.startswith(TEMPORARY)]
         self._view = self._root + engine.folder if self._native else ""
         self._is_mounted = bool(self._view) and self._make_view()
-        self._absent = {self.path(name) for name, before in engine.recorded.before.items() if before.kind == "absent"}
+        self._absent: set[str] = set()
+        # The runs of a template begin with other content here, so it is put in place only in each copy.
+        alike = engine.plan.template and engine.plan.template.alike
+        self._undecided = {self._topmost_missing(self._place_of(name)) for name in (alike.other_files if alike else ())}
         if not (engine.plan.worker or engine.plan.handover):
-            self._restore_all()
+            self._restore_all(lambda path: not self._is_undecided(path))
+
+    def move(self) -> None:
+        super().move()
+        self._root = self._engine.plan.overlay
+        if self._undecided:
+            self._restore_all(self._is_undecided)
+
+    def _place_of(self, name: str) -> str:
+        return self._resolved(self.carried.path(name))
+
+    def _topmost_missing(self, path: str) -> str:
+        return [path, *(folder for folder in lineage(os.path.dirname(path)) if not os.path.lexists(folder))][-1]
+
+    def _is_undecided(self, path: str) -> bool:
+        return bool(self._undecided) and not self._undecided.isdisjoint(lineage(self._resolved(path)))
+
+    def _before_seeing(self, path: str, *, and_below: bool = False) -> None:
+        if self.on_undecided is None:
+            return
+        if self._is_undecided(path) or (and_below and any(is_within(each, path) for each in self._undecided)):
+            self.on_undecided()
 
     @property
     def _owned(self) -> dict[str, set[str]]:
@@ -98,10 +133,13 @@ class OverlayFiles(FileSystem):
             os.chdir(self._view)
         return [self._view]
 
-    def _restore_all(self) -> None:
+    def _restore_all(self, is_wanted: Callable[[str], bool]) -> None:
         engine = self._engine
+        self._absent = {self.path(name) for name, before in engine.recorded.before.items() if before.kind == "absent"}
         for name, before in sorted(engine.recorded.before.items()):
             path, content = self.path(name), None
+            if not is_wanted(path):
+                continue
             if before.content:
                 content = self._restored[path] = engine.playback.source.blob(before.content)
                 if PLACEHOLDER.encode() in content and not engine.is_strict:
@@ -111,11 +149,11 @@ class OverlayFiles(FileSystem):
             self._restore_folders_above(path)
             self._restore(path, before, content)
         for path, content in self.carried.missing():
-            if path not in self._restored:
+            if path not in self._restored and is_wanted(path):
                 self._restore_folders_above(path)
                 self._restore(path, Before("file"), content)
                 self.carried.standing_in.add(path)
-        self.restore_made(0)
+        self.restore_made(0, is_wanted)
         if background := engine.background:
             for name, id_ in background.files().items():
                 path = self.path(name)
@@ -168,6 +206,8 @@ class OverlayFiles(FileSystem):
 
     def for_database(self, path: str, *, is_recorded: bool) -> Database:
         is_gone = self._owns(path) and not os.path.lexists(self.for_reading(path))
+        if not self._engine.is_strict:
+            self.immovable = _HAS_DATABASE
         self._connected(path)
         is_needed, plan = is_recorded and not self._engine.is_strict, self._engine.plan
         is_available = is_needed and not self.is_scratch(path) and os.path.exists(path)
@@ -202,28 +242,34 @@ class OverlayFiles(FileSystem):
         return database if was_used and not self.is_scratch(path) else replace(database, copy=begun)
 
     def for_own_database(self, path: str) -> str:
-        return self._claim(path, keep_content=False)
+        place = self._claim(path, keep_content=False)
+        self.immovable = _HAS_DATABASE
+        return place
 
     def for_native_store(self, path: str) -> str:
+        place = self._claim(path, keep_content=True)
         os.putenv("SQLITE_TMPDIR", self.scratch_folder)  # The sandbox denies it the usual folder.
-        return self._claim(path, keep_content=True)
+        self.immovable = "native code writes its files"
+        return place
 
     def as_seen(self, place: str) -> str:
         return place.removeprefix(self._root) or os.sep
 
     def listing(self, folder: str) -> list[str] | None:
         folder = self._real_folder(folder)
+        # A search for installed packages lists the program's folder too, and heeds no other names.
+        self._before_seeing(folder, and_below=bool(self.on_undecided) and frames.caller() not in _PACKAGE_FINDERS)
         return self._names(folder) if folder in self._owned or self._owns(folder) else None
 
-    def restore_made(self, count: int) -> None:
+    def restore_made(self, count: int, is_wanted: Callable[[str], bool] = bool) -> None:
         for name, content in self._engine.recorded.made.items():
             after, _, path = name.partition(" ")
-            if after == str(count):
+            if after == str(count) and is_wanted(self.path(path)):
                 self._restore(self.path(path), Before("file"), self._engine.playback.source.blob(content))
                 self._engine.recorder.describe("made", content, name)
         for name, found in self._engine.recorded.found.items():
             after, _, path = name.partition(" ")
-            if after == str(count):
+            if after == str(count) and is_wanted(self.path(path)):
                 if not os.path.lexists(self.for_reading(self.path(path))):
                     self._restore(self.path(path), found, None)
                 self._engine.recorder.describe("found", to_builtins(found), name)
@@ -315,11 +361,13 @@ class OverlayFiles(FileSystem):
         return self._real_folders[folder]
 
     def _owns(self, path: str) -> bool:
+        self._before_seeing(path)
         parts, owned = map(os.path.split, lineage(self._resolved(path))), self._owned
         return any(name in owned.get(folder, ()) for folder, name in parts)
 
     def _claim(self, path: str, keep_content: bool) -> str:
         path = self._resolved(path)
+        self._before_seeing(path, and_below=True)
         copy = self._root + path
         if not self._owns(path):
             os.makedirs(os.path.dirname(copy), exist_ok=True)

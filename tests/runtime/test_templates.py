@@ -1,0 +1,398 @@
+"""A copy of a process must do what a fresh one does. Each test runs both, and compares all that they report."""
+
+import os
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import pytest
+
+import tine
+from tests.project import needs
+from tests.stage import next_move
+from tine import sandbox
+from tine.providers.base import Answer
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux copies processes")
+
+MODELS = ("red", "green")
+CHAT = """
+import asyncio, openai
+messages = []
+def said(text):
+    messages.append({"role": "user", "content": text})
+    return {"model": "kind", "messages": messages}
+"""
+
+
+@pytest.fixture(autouse=True)
+def steady_model(project):
+    project.stage.next_move = lambda model, messages, tools: Answer(f"{model} read {messages[-1].text[:200]}")
+
+
+def summary(run):
+    steps = [(step.kind, step.name, step.origin, step._record.key, step._record.output) for step in run.steps]
+    receipt = run.receipt
+    return run.status, run.root, steps, run.outcome, run.coverage.gaps, receipt.notes, receipt.enforcement
+
+
+def trials(project, run, at, edits=None):
+    """Returns the reruns of a `warm` block, after checking that fresh ones are the same and send the same."""
+    edits, before = edits or [{"model": model} for model in MODELS], project.files()
+
+    def rerun_all():
+        project.stage.hits = []
+        reruns = [run.fork(at, **each).rerun() for each in edits]
+        return reruns, [(hit.path, hit.body) for hit in project.stage.hits]
+
+    fresh, sent_afresh = rerun_all()
+    with tine.warm():
+        copies, sent = rerun_all()
+    assert [*map(summary, copies)] == [*map(summary, fresh)]
+    assert sent == sent_afresh and not project.stage.seen("effect") and project.files() == before
+    return copies
+
+
+def reasons(reruns):
+    return {rerun.receipt.afresh for rerun in reruns}
+
+
+def suite(project, code, *arguments):
+    project.write(code)
+    return [project.record(None, *words.split()) for words in arguments]
+
+
+def gated(project, runs):
+    """Returns the class of each run and why it started afresh, after checking the class against a fresh replay."""
+    before, results = project.files(), tine.gate(runs, workers=1).results
+    for run, result in zip(runs, results, strict=True):
+        replay = run.replay()
+        assert (result.class_ == "identical") == (replay.verdict == "exact")
+        assert result.divergence == replay.divergence
+    assert project.stage.hits == [] and project.files() == before
+    return [(result.class_, result.afresh) for result in results]
+
+
+# Trials
+
+
+def test_the_prefix_runs_once_and_no_trial_sees_what_another_did(project):
+    run = project.record("""
+        import secrets
+        token, seen = secrets.token_hex(), [ask("one")]
+        seen.append(ask("two"))
+        print(seen, token)
+    """)
+    with tine.warm():
+        printed = [run.fork(2, model=model).rerun().outcome.stdout.rpartition(" ") for model in MODELS]
+    assert [seen for seen, _, _ in printed] == [f"['kind read one', '{model} read two']" for model in MODELS]
+    assert len({token for _, _, token in printed}) == 1
+
+
+def test_files_output_and_exit_handlers(project):
+    (project / "notes.txt").write_text("a\nb\nc\n" * 5000)
+    run = project.record("""
+        import atexit, logging
+        atexit.register(lambda: print("at exit", open("out/both.txt").read()))
+        logging.basicConfig(filename="app.log", level="INFO")
+        os.mkdir("out")
+        notes = open("notes.txt", "rb", buffering=0)
+        os.chdir("out")
+        both = open("both.txt", "w")
+        both.write("on disk ")
+        both.flush()
+        both.write("in the buffer ")
+        print(notes.read(2), end=" unfinished ")
+        logging.info(ask("one"))
+        post("/refund", {})
+        both.write(answer := ask("two"))
+        both.close()
+        logging.info(answer)
+        open(answer.split()[0] + ".txt", "x").close()
+        print(notes.read(2), sorted(os.listdir()), open("../app.log").read())
+        os.chdir("..")
+    """)
+    reruns = trials(project, run, 3)
+    assert reasons(reruns) == {""}
+    assert "['both.txt', 'green.txt']" in reruns[1].outcome.stdout
+    project.exact(reruns[1])
+
+
+def test_recorded_and_seeded_chance_is_the_same_and_new_chance_is_not(project):
+    run = project.record("""
+        import random, time, uuid
+        own = random.Random()
+        ask(f"{time.time()} {uuid.uuid4()} {own.random()}")
+        answer = ask(f"{time.time()} {random.random()} {own.random()}")
+        if answer.startswith("blue"):
+            print(random.random())
+    """)
+    assert reasons(trials(project, run, 2)) == {""}
+    with tine.warm():
+        assert len({run.fork(2, model="blue").rerun().outcome.stdout for _ in range(2)}) == 2
+    seeded = project.record("import random\nrandom.seed(1)\nask('one')\nprint(ask('two'), random.random())")
+    assert reasons(trials(project, seeded, 2)) == {""}
+
+
+def test_each_trial_has_its_own_edits(project):
+    project.stage.next_move = next_move
+    run = project.record_agent("support.py")
+    project.stage.next_move = lambda model, messages, tools: Answer(f"{model} {[each.text for each in messages]}")
+    at = [step.n for step in run.steps if step.kind == "model"][1]
+    edits = [{}, {"tool_results": {"read_policy": "No returns."}}, {"result": "Bye."}, {"system": "Be brief."}]
+    reruns = trials(project, run, at, edits)
+    assert reasons(reruns) == {""} and len({rerun.root for rerun in reruns}) == len(edits)
+
+
+def test_the_sdk_with_and_without_an_event_loop(project):
+    plain = 'client = openai.OpenAI()\nfor n in "123": print(client.chat.completions.create(**said(n)).choices)'
+    awaited = """
+        async def main():
+            client = openai.AsyncOpenAI()
+            for n in "123":
+                print((await client.chat.completions.create(**said(n))).choices, await asyncio.to_thread(str, n))
+        asyncio.run(main())
+    """
+    for code in (plain, awaited):
+        run = project.record(CHAT + textwrap.dedent(code))
+        assert reasons(trials(project, run, 3)) == {""}
+
+
+def test_copies_that_run_side_by_side_have_their_own_event_loops(project):
+    run = project.record("""
+        import asyncio
+        async def main():
+            ask("one")
+            print(ask("two"), sum([await asyncio.to_thread(int, n) for n in range(300)]))
+        asyncio.run(main())
+    """)
+    both = threading.Barrier(2, timeout=60)
+    project.stage.next_move = lambda *_: (both.wait(), Answer("met"))[1]
+    results = tine.evaluate(run, 2, trials=2, workers=2, timeout=60).results
+    assert [(result.afresh, result.rerun.outcome.stdout) for result in results] == [("", "met 44850\n")] * 2
+
+
+def test_the_time_for_which_a_process_is_held_does_not_count(project):
+    run = project.record("""
+        import asyncio, time
+        async def main():
+            clock, real = asyncio.get_running_loop().time, lambda: time.clock_gettime(time.CLOCK_MONOTONIC)
+            began, really_began = clock(), real()
+            ask("one")
+            print((real() - really_began) - (clock() - began))
+        asyncio.run(main())
+    """)
+    with tine.warm():
+        run.fork(1).rerun()
+        threading.Event().wait(0.3)
+        assert float(run.fork(1).rerun().outcome.stdout) > 0.25
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sys.exit(3)",
+        "raise ValueError(answer)",
+        "os._exit(4)",
+        "class Stop(SystemExit): code = 5\n    raise Stop",
+        "__import__('signal').raise_signal(9)",
+    ],
+    ids=["exit", "exception", "_exit", "own code", "kill"],
+)
+def test_a_trial_that_ends_badly(project, ending):
+    run = project.record(f"ask('one')\nanswer = ask('two')\nif 'red' in answer:\n    {ending}")
+    reruns = trials(project, run, 2)
+    assert reasons(reruns) == {""} and [rerun.outcome.exit_code != 0 for rerun in reruns] == [True, False]
+
+
+THREAD = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()"
+POOL = "import threading, concurrent.futures as f\npool, own = f.ThreadPoolExecutor(1), threading.local()\n"
+OBSTACLES = {
+    "other threads are at work": THREAD,
+    "the threads of a pool have state of their own": POOL + "pool.submit(setattr, own, 'n', 1).result()",
+    "it has opened an SQLite database": "import sqlite3\ndb = sqlite3.connect('shop.db')",
+    "it has a socket open": "import socket\nends = socket.socketpair()",
+    "it has a pipe open": "ends = os.pipe()",
+    "it has a temporary file open": "import tempfile\nfile = tempfile.TemporaryFile()",
+    "it has lock open": "import fcntl\nfcntl.flock(file := open('lock', 'w'), fcntl.LOCK_EX)",
+    "it has shared memory": "import mmap\nmemory = mmap.mmap(-1, 10)",
+    "it has set an alarm": "import signal\nsignal.alarm(500)",
+    "it asks for its process id": "os.getpid()",
+    "a debugger or a profiler watches it": "sys.setprofile(lambda *_: None)",
+    "it starts a worker process or calls exec": "import multiprocessing as m\n(p := m.Process()).start(), p.join()",
+}
+
+
+@pytest.mark.parametrize("why", OBSTACLES)
+def test_what_cannot_be_copied_starts_afresh(project, why):
+    run = project.record(f"{OBSTACLES[why]}\nask('one')\nprint(ask('two'))")
+    with tine.warm():
+        rerun = run.fork(2, model="red").rerun()
+    assert (rerun.receipt.afresh, rerun.outcome.stdout, len(project.stage.hits)) == (why, "red read two\n", 1)
+
+
+def test_a_child_process_is_an_obstacle_only_until_it_has_ended(project):
+    run = project.record("""
+        import subprocess
+        child = subprocess.Popen(["true"])
+        ask("one")
+        child.wait()
+        print(ask("two"), subprocess.check_output(["echo", "hi"]))
+    """)
+    assert reasons(trials(project, run, 2, [{"model": "red"}])) == {"it has a child process"}
+    assert reasons(trials(project, run, 3, [{"model": "red"}])) == {""}
+
+
+def test_workers_and_a_database_after_the_fork_point(project):
+    run = project.record("""
+        import multiprocessing, sqlite3
+        with open("early.txt", "w") as file:
+            file.write(ask("one"))
+        answer = ask("two")
+        with sqlite3.connect("shop.db") as db:
+            db.execute("create table notes(body)")
+            db.execute("insert into notes values (?)", [answer])
+        def work(_):
+            return open("early.txt").read()
+        with multiprocessing.Pool(1) as pool:
+            print(pool.map(work, [0]), db.execute("select * from notes").fetchall())
+    """)
+    assert reasons(trials(project, run, 3)) == {""}
+
+
+def test_the_kernel_confines_the_prefix_and_each_copy(project):
+    needs(sandbox.can_confine_files(), "this kernel has no Landlock")
+    run = project.record("pass\nask('one')\nask('two')\npass")
+    project.edit("pass", "import ctypes; print(ctypes.CDLL(None).creat(b'real.txt', 0o600))")
+    reruns = trials(project, run, 2)
+    assert reasons(reruns) == {""} and reruns[0].outcome.stdout == "-1\n-1\n"
+
+
+def test_code_that_changes_is_not_hidden(project):
+    run = project.record("ask('one')\nprint(ask('two'))")
+    with tine.warm():
+        assert run.fork(2).rerun().receipt.afresh == ""
+        project.edit("print(", "print('new', ")
+        rerun = run.fork(2).rerun()
+        assert rerun.outcome.stdout.startswith("new") and "changed" in rerun.receipt.afresh
+    project.edit("'one'", "'other'")
+    project.stage.hits = []
+    with tine.warm(), pytest.raises(tine.RerunError, match="stopped at step 1"):
+        run.fork(2).rerun()
+    assert project.stage.hits == []
+
+
+def test_a_copy_that_hangs_is_ended_and_nothing_is_left(project):
+    run = project.record("ask('one')\nwhile 'red' in ask('two')[:3]: __import__('signal').pause()")
+    children = Path(f"/proc/self/task/{threading.get_native_id()}/children")
+    before = children.exists() and children.read_text(), os.listdir("/proc/self/fd")
+    with tine.warm():
+        run.fork(2).rerun()
+        with pytest.raises(tine.RerunError, match="timed out"):
+            run.fork(2, model="red").rerun(timeout=0.1)
+        assert run.fork(2).rerun().receipt.afresh == ""
+    assert (children.exists() and children.read_text(), os.listdir("/proc/self/fd")) == before
+    assert not list(project.repo._store.journals.iterdir())
+
+
+def test_the_report_says_why_trials_started_afresh(project):
+    project.record(f"{THREAD}\nask('one')")
+    shown = project.tine("eval", "HEAD", "--trials", 2).stdout
+    assert "2 of 2 ran in a new process: other threads are at work" in shown
+
+
+# The gate
+
+SHARED = ("identical", "")
+FAILED = ("diverged", "a run that does not pass in a copy is replayed again")
+
+
+def test_runs_differ_in_their_arguments_clock_chance_and_files(project):
+    code = """
+        import atexit, logging, random, time, uuid
+        atexit.register(print, "at exit")
+        seen = open("ledger.txt").read() if os.path.exists("ledger.txt") else None
+        with open("ledger.txt", "a") as ledger:
+            ledger.write(ask(f"{sys.argv[1:]} {seen} {time.time()} {random.random()} {uuid.uuid4()}"))
+        post("/refund", {"for": " ".join(sys.argv)})
+    """
+    runs = suite(project, code, "a", "b c", "")
+    assert gated(project, runs) == [SHARED] * 3
+    project.edit('post("/refund"', 'sys.argv[1:2] == ["b"] or post("/refund"')
+    assert gated(project, runs) == [SHARED, FAILED, SHARED]
+
+
+FIRST_LOOKS = {
+    "argument": "sys.argv[1] == 'b'",
+    "imported arguments": "'b' in __import__('argparse').ArgumentParser().parse_known_args()[1]",
+    "whole command": "'b' in sys.orig_argv",
+    "file": "os.path.exists('made/flag')",
+    "listing": "'made' in os.listdir()",
+    "clock": "__import__('time').time() > os.path.getmtime('between')",
+}
+
+
+@pytest.mark.parametrize("look", FIRST_LOOKS)
+def test_a_change_that_only_the_second_run_meets(project, look):
+    (project / "between").touch()
+    os.utime("between", (2**32, 2**32))
+    project.write(f"""
+        if {FIRST_LOOKS[look]}: pass
+        os.makedirs("made", exist_ok=True)
+        open("made/flag", "w").close()
+        ask("one")
+    """)
+    runs = [project.record(None, "a")]
+    os.utime("between", (0, 0))
+    runs.append(project.record(None, "b"))
+    project.edit("pass", "post('/refund', {})")
+    assert gated(project, runs) == [SHARED, ("new-effect", FAILED[1])]
+
+
+@pytest.fixture
+def library(project, monkeypatch):
+    (folder := project.folder.parent / "site-packages").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    return folder / "shop.py"
+
+
+def test_an_import_that_is_now_missing_in_one_run(project, library):
+    library.write_text("import xml.dom.minidom")
+    code = "import xml\nif sys.argv[1] == 'a': import shop\nimport xml.dom\nask(xml.dom.__name__)"
+    runs = suite(project, code, "a", "b")
+    project.edit("import xml.dom\n", "")
+    assert [class_ for class_, _ in gated(project, runs)] == ["identical", "diverged"]
+
+
+def test_what_a_library_reads_as_it_is_imported(project, library):
+    library.write_text("import random, sys, uuid\nNAME, ID, chance = sys.argv[0], uuid.uuid4(), random.Random()")
+    unused = suite(project, "import shop\nask(f'{sys.argv[1]} {shop.chance.random()}')", "a", "b")
+    assert gated(project, unused) == [SHARED] * 2
+    shown = suite(project, "import shop\nask(f'{sys.argv[1]} {shop.ID}')", "a", "b")
+    assert gated(project, shown) == [SHARED, ("identical", FAILED[1])]
+
+
+def test_a_module_and_the_sdk(project):
+    project.write(CHAT + "asyncio.run(openai.AsyncOpenAI().chat.completions.create(**said(sys.argv[1])))")
+    runs = [project.repo.record([sys.executable, "-m", "agent", word]) for word in "ab"]
+    project.stage.hits = []
+    assert gated(project, runs) == [SHARED] * 2
+
+
+def test_runs_that_begin_otherwise_start_afresh(project, monkeypatch):
+    project.write("ask(os.environ['TICKET'])")
+    runs = []
+    for ticket in "112":
+        monkeypatch.setenv("TICKET", ticket)
+        runs.append(project.record())
+    monkeypatch.delenv("TICKET")
+    alone = "no other run has its program, variables, input and settings"
+    assert gated(project, runs) == [SHARED, SHARED, ("identical", alone)]
+    assert f"1 of 3 ran in a new process: {alone}" in project.tine("gate", *(run.id for run in runs)).stdout
+
+
+def test_an_exit_handler_that_changes_the_exit_code(project):
+    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+    project.edit("pass", "import atexit; sys.argv[1] == 'b' and atexit.register(os._exit, 3)")
+    assert [class_ == "identical" for class_, _ in gated(project, runs)] == [True, False]

@@ -1,0 +1,149 @@
+"""The launcher's hold on one template, and on its copies."""
+
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tine.engine import frames
+from tine.engine.builder import RunBuilder
+from tine.engine.plan import Alike, Holding, Plan
+from tine.objects.model import Manifest
+from tine.runtime import environment, launcher
+from tine.runtime.launcher import Launch
+from tine.runtime.planting import plant
+from tine.store.journal import JournalFile
+from tine.store.store import Store
+
+
+class NoCopyError(Exception):
+    """The program must start afresh, and nothing has happened that it would repeat. The message says why."""
+
+    def __init__(self, why: str, *, is_of_program: bool = False) -> None:
+        super().__init__(why)
+        self.is_of_program = is_of_program  # Its other runs are likely to meet the same obstacle.
+
+
+class Template:
+    """Making one runs the program until it is held. `stdin` is its recorded input."""
+
+    def __init__(self, plan: Plan, launch: Launch, stdin: bytes, alike: Alike | None) -> None:
+        self._lock, self._folder = threading.Lock(), str(launch.folder)
+        with ExitStack() as stack:
+            self._scratch = stack.enter_context(launcher.scratch_folder())
+            if plan.mode == "rerun":  # It writes objects that the runs of its copies will name.
+                stack.enter_context(Store(Path(plan.store)).in_progress())
+            journal = JournalFile.create(Path(self._scratch))
+            stack.callback(journal.close)
+            self._channel, theirs = map(stack.enter_context, socket.socketpair())
+            self._answers = stack.enter_context(self._channel.makefile("rb"))
+            holding = Holding(theirs.fileno(), os.getpid(), alike)
+            plan = replace(plan, scratch=self._scratch, journal=str(journal.path), template=holding)
+            Path(self._scratch, "stdin").write_bytes(stdin)
+            began = time.monotonic()
+            with theirs, open(Path(self._scratch, "stdin"), "rb") as file:
+                process = launcher.start_planted(plan, replace(launch, stdin=file))
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            self._await_holding(plan.timeout, journal)
+            self._seconds = time.monotonic() - began
+            self._frames, self._manifest = list(journal.frames()), RunBuilder(journal).manifest
+            self._inputs = _inputs(self._manifest, self._folder)
+            self.close = stack.pop_all().close
+
+    def is_out_of_date(self) -> bool:
+        """Return whether the code, a file that it has read, or the installed packages have changed since."""
+        return _inputs(self._manifest, self._folder) != self._inputs
+
+    def execute(self, plan: Plan, launch: Launch, journal: JournalFile) -> RunBuilder:
+        """Run a copy to its end."""
+        plan, failed = replace(plan, journal=str(journal.path)), Path(plan.scratch, "failed")
+        try:
+            shutil.copytree(self._scratch, plan.scratch, symlinks=True, ignore=self._own_files, dirs_exist_ok=True)
+            plant(plan, launch.command, {}, None)
+            journal.extend(self._frames)
+            copy = _Copy(self, self.ask(plan.scratch))
+        except OSError as error:
+            raise NoCopyError(f"its process could not be copied: {error}") from None
+        try:
+            code, signalled = launcher.supervise(copy, plan.timeout and max(0, plan.timeout - self._seconds))
+        finally:
+            copy.close()
+        if failed.exists():
+            raise NoCopyError(f"its process could not be copied: {failed.read_text()}")
+        return launcher.ended(journal, code, signalled, plan.timeout)
+
+    def ask(self, request: str) -> int:
+        with self._lock:
+            self._channel.sendall(os.fsencode(request) + b"\n", socket.MSG_NOSIGNAL)
+            if not (answer := self._answers.readline()):
+                raise ConnectionError("the template has ended")
+        return int(answer)
+
+    def _await_holding(self, timeout: float | None, journal: JournalFile) -> None:
+        self._channel.settimeout(timeout)
+        try:
+            is_held = bool(self._answers.readline())
+        except TimeoutError:
+            raise NoCopyError("it timed out before the point at which it would be copied") from None
+        self._channel.settimeout(None)
+        if not is_held:
+            stop = RunBuilder(journal).stopped
+            if stop and stop.verdict == "refused":
+                raise NoCopyError(stop.reason, is_of_program=True)
+            raise NoCopyError(f"it {'diverges' if stop else 'ends'} before the point at which it would be copied")
+
+    def _own_files(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name.endswith(".journal")] if folder == self._scratch else []
+
+
+class _Copy:
+    """A process that its template must reap. Until the template is asked to, no other process can get its id."""
+
+    def __init__(self, template: Template, pid: int) -> None:
+        self._template, self._pid = template, pid
+        self._descriptor: int | None = None
+        self._code: int | None = None
+
+    def wait(self, timeout: float | None = None) -> int:
+        if self._code is None:
+            with suppress(ProcessLookupError):  # It was killed together with its template.
+                self._descriptor = self._descriptor or os.pidfd_open(self._pid)
+                poller = select.poll()
+                poller.register(self._descriptor, select.POLLIN)
+                if not poller.poll(None if timeout is None else timeout * 1000):
+                    raise subprocess.TimeoutExpired("", timeout or 0)
+            self._code = -signal.SIGKILL
+            with suppress(OSError):
+                self._code = self._template.ask(str(self._pid))
+        return self._code
+
+    def send_signal(self, number: int, /) -> None:
+        if self._code is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+
+def _inputs(manifest: Manifest, folder: str) -> list[object]:
+    def state(name: str) -> object:
+        with suppress(OSError):
+            found = os.stat(frames.absolute(name, folder))
+            return found.st_ino, found.st_size, found.st_ctime_ns
+        return None
+
+    return [*map(state, manifest.code | manifest.files), environment.installed(manifest)]
