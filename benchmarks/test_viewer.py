@@ -60,7 +60,7 @@ def test_long_run(measure, agent):
         "1,000 turns": (f"/runs/{run.id}", 'data-at="1000"'),
         "its last turn": (f"/runs/{run.id}/steps/1000/parts/pane", "New since step"),
         "the last turn's bytes": (f"/runs/{run.id}/steps/1000/parts/bytes", "download"),
-        "the end of its transcript": (f"/runs/{run.id}/transcript?start=991", "step 1000"),
+        "the end of its transcript": (f"/runs/{run.id}/transcript?start=996", "step 1000"),
         "its cost": (f"/runs/{run.id}/parts/cost", "<b>"),
     }
     measure(**pages)

@@ -25,6 +25,7 @@ from tine.history.contents import Contents, contents
 from tine.history.measures import Measures, MeasuresTable, Totals
 from tine.history.search import Query, search
 from tine.objects.ids import short
+from tine.objects.exchange import decoded
 from tine.providers import provider_of
 from tine.providers.streaming import StreamingProvider
 from tine.providers.wire import Json, events
@@ -165,7 +166,9 @@ def outcome_label(run: Run) -> str:
 
 def output_of(step: Step) -> bytes:
     """Return a step's response without its content encoding. Unlike `Step.contents`, this does not read the request."""
-    return step._objects.readable_output(step._record)
+    body = step._objects.blob(step._record.output)
+    is_plain = body.startswith((b'{"', b"{\n", b"data:", b"event:"))  # That spares reading the head.
+    return body if is_plain else decoded(step._objects.response(step._record).headers, body)
 
 
 def abridged(step: Step, abridger: Abridger) -> tuple[Contents, bytes]:

@@ -19,7 +19,8 @@ def safe(text: object) -> str:
 
 
 def one_line(text: object, width: int | None = None) -> str:
-    line = safe(text).replace("\n", "\\n").replace("\t", "\\t")
+    line = str(text)
+    line = line if line.isprintable() else safe(line).replace("\n", "\\n").replace("\t", "\\t")
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
 
