@@ -24,8 +24,8 @@ from tine.history.abridger import Abridger
 from tine.history.contents import Contents, contents
 from tine.history.measures import Measures, MeasuresTable, Totals
 from tine.history.search import Query, search
-from tine.objects.ids import short
 from tine.objects.exchange import decoded
+from tine.objects.ids import short
 from tine.providers import provider_of
 from tine.providers.streaming import StreamingProvider
 from tine.providers.wire import Json, events
