@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 import tine
 from benchmarks.measuring import TINE, recorded
+from benchmarks.test_customers import fill
 from tests.viewer.conftest import Viewer
 from tine.objects.codec import encode
 
@@ -26,7 +27,7 @@ def measure(row, monkeypatch):
 
     def answer(viewer, path, expected):
         start = time.perf_counter()
-        assert expected in viewer.get(path)
+        assert expected in viewer.request(path).text
         return time.perf_counter() - start
 
     def pages(**named):
@@ -52,6 +53,23 @@ def test_list_of_many_runs(measure, agent):
         "a stretch of text search": ("/?text=nowhere-to-be-found", "Nothing so far"),
     }
     measure(**pages)
+
+
+def test_sorting_counting_and_searching(measure):
+    """Each page has a viewer of its own, so that its first time is the first of the process."""
+    repo = tine.open()
+    common = fill(repo._store)
+    measure(**{"the overview, with no index": ("/overview", "Catching up")})
+    assert repo.stats(by="day") and repo.log(text=common, limit=1)
+    pages = {
+        "the overview": ("/overview", "100,000"),
+        "sorted by cost": ("/?sort=-cost", "Next runs"),
+        "the commonest word": (f"/?text={common}", "Search before"),
+        "that word, by cost": (f"/?text={common}&sort=-cost", "Next runs"),
+        "one letter": ("/?text=e", "Search before"),
+    }
+    for name, asked in pages.items():
+        measure(**{name: asked})
 
 
 def test_long_run(measure, agent):

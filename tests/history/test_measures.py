@@ -1,5 +1,7 @@
 """Sorting and counting through the index give what reading each run gives."""
 
+import sqlite3
+from contextlib import closing
 from datetime import date, timedelta
 
 import pytest
@@ -86,3 +88,16 @@ def test_catching_up_goes_on_where_it_stopped_and_misses_no_late_arrival(project
             if len(shares) == 4:
                 copies(project, runs[0], [-1, 99])
     assert len(shares) > 8 and max(shares) < 1 and found == project.repo.log(outcome="won")
+
+
+def test_a_busy_index_is_not_waited_for_and_one_that_cannot_be_opened_is_done_without(project, runs):
+    catalogue, index = Catalogue(project.repo), project / ".tine/index.sqlite"
+    expected = every_page(catalogue, "steps")
+    [late] = copies(project, runs[2], [1])
+    with closing(sqlite3.connect(index)) as writer, pytest.raises(CatchingUpError) as behind:
+        writer.execute("begin immediate")
+        every_page(catalogue, "steps")
+    assert behind.value.share == 3 / 4
+    index.unlink()
+    index.mkdir()
+    assert every_page(catalogue, "steps") == [*expected, project.repo.get(late)]

@@ -17,7 +17,8 @@ from tine.store.batch import Summary
 from tine.store.store import Store
 
 _VERSION = 2
-_RUNS_A_TRANSACTION = 2000
+_RUNS_A_TRANSACTION = 500
+_WAIT_SECONDS = 5
 # Each text is indexed once, however many runs repeat it. Trigrams find any part of a word, in any script.
 _SCHEMA = f"""
 create table if not exists runs(number integer primary key, key blob unique);
@@ -59,7 +60,7 @@ def opened(store: Store) -> Iterator[sqlite3.Connection | None]:
     """Give the index, or None. A block that fails for the index's sake ends early, and its caller does without."""
     index = None
     with suppress(sqlite3.OperationalError):  # The store is read-only, or SQLite is older than 3.34.
-        index = sqlite3.connect(store.index, timeout=5) if store.exists else None
+        index = sqlite3.connect(store.index, timeout=_WAIT_SECONDS) if store.exists else None
     if index is None:
         yield None
         return
@@ -102,8 +103,9 @@ def catch_up(
     [place] = index.execute("select key from places where name = ?", (table,)).fetchone() or [b""]
     rows = chain(store.timeline(place), takewhile(lambda row: row[0] >= place, store.timeline() if place else ()))
     while known < total and (some := dict(islice(rows, _RUNS_A_TRANSACTION))):
+        if not _begin(index, deadline):
+            return known / total
         with index:
-            index.execute("begin immediate")
             has = {*index.execute(f"select key from {table} where key between ? and ?", (min(some), max(some)))}
             for key, summary in some.items():
                 if (key,) not in has:
@@ -116,6 +118,20 @@ def catch_up(
                 index.execute("replace into places values (?, ?)", (table, b"" if known == total else key))
                 return known / total
     return 1
+
+
+def _begin(index: sqlite3.Connection, deadline: float | None) -> bool:
+    """Begin to write. Whoever has a deadline does not wait for another writer, who does the same work."""
+    index.execute(f"pragma busy_timeout = {0 if deadline else _WAIT_SECONDS * 1000}")
+    try:
+        index.execute("begin immediate")
+    except sqlite3.OperationalError as error:
+        if deadline and error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            return False
+        raise
+    finally:
+        index.execute(f"pragma busy_timeout = {_WAIT_SECONDS * 1000}")
+    return True
 
 
 def _add(store: Store, index: sqlite3.Connection, key: bytes) -> None:
