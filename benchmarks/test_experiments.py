@@ -1,8 +1,7 @@
-"""The speed of forks and gates, and how often the experiments are right. Nothing here asserts a figure."""
+"""The speed of forks, and how often the experiments are right. Nothing here asserts a figure."""
 
 import os
 import random
-import shutil
 import subprocess
 import sys
 import time
@@ -12,14 +11,10 @@ import pytest
 
 import tine
 from benchmarks import scripted
-from benchmarks.measuring import TINE, seconds
-from tests.project import AGENTS
-from tests.stage import Stage
 
 pytestmark = pytest.mark.timeout(0)
 
 CASES = 200
-GATED = {"openai": Path(__file__).parents[1] / "docs/examples/support_agent.py", "urllib": AGENTS / "support.py"}
 MODEL_URL = os.environ.get("TINE_TEST_MODEL_URL")
 
 
@@ -100,22 +95,6 @@ def test_false_claims(benchmark, figure, provider):
     benchmark.pedantic(lambda: [case(seed) for seed in range(CASES)], rounds=1)
     for name, count in claims.items():
         figure(f"{name}: % of cases with a false claim", 100 * count / CASES)
-
-
-@pytest.mark.parametrize("client", GATED)
-def test_gate(benchmark, figure, monkeypatch, client):
-    stage = Stage()
-    for name, value in stage.env.items():
-        monkeypatch.setenv(name, value)
-    shutil.copy(GATED[client], "agent.py")
-    with open(os.devnull, "w") as nowhere:
-        runs = [tine.open().record([sys.executable, "agent.py", f"Request {n}"], output=nowhere) for n in range(50)]
-    stage.close()
-    files = [tine.promote(run, "golden") for run in runs]
-    separately = sum(seconds([TINE, "replay", file]) for file in files)
-    benchmark.pedantic(lambda: seconds([TINE, "gate", "golden"]), rounds=3)
-    figure(f"gate, on {client}: times faster than 50 `tine replay` commands", separately / benchmark.stats["median"])
-    figure(f"gate, on {client}: the same with one worker", separately / seconds([TINE, "gate", "golden", "-j1"]))
 
 
 def test_saving_on_a_real_model(benchmark, figure):

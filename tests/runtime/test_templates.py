@@ -1,5 +1,6 @@
 """A copy of a process must do what a fresh one does. Each test runs both, and compares all that they report."""
 
+import asyncio
 import os
 import sys
 import textwrap
@@ -296,6 +297,28 @@ def test_a_copy_that_hangs_is_ended_and_nothing_is_left(project):
     assert not list(project.repo._store.journals.iterdir())
 
 
+def test_cancelling_a_rerun_ends_only_its_own_copy(project):
+    run = project.record("ask('one')\nwhile 'red' in ask('two')[:3]: __import__('signal').pause()")
+
+    async def cancel_one():
+        task = asyncio.create_task(run.fork(2, model="red").arerun())
+        while not project.stage.hits:
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.wait([task])
+        return await run.fork(2).arerun()
+
+    with tine.warm():
+        assert asyncio.run(cancel_one()).receipt.afresh == ""
+
+
+def test_no_fresh_process_follows_an_interrupted_prefix(project):
+    run = project.record("pass\nask('one')\nask('two')")
+    project.edit("pass", "raise KeyboardInterrupt")
+    with tine.warm(), pytest.raises(tine.RefusedError, match="interrupted"):
+        run.fork(2).rerun()
+
+
 def test_the_report_says_why_trials_started_afresh(project):
     project.record(f"{THREAD}\nask('one')")
     shown = project.tine("eval", "HEAD", "--trials", 2).stdout
@@ -371,6 +394,11 @@ def test_what_a_library_reads_as_it_is_imported(project, library):
     assert gated(project, unused) == [SHARED] * 2
     shown = suite(project, "import shop\nask(f'{sys.argv[1]} {shop.ID}')", "a", "b")
     assert gated(project, shown) == [SHARED, ("identical", FAILED[1])]
+
+
+def test_threads_begin_in_each_copy(project):
+    code = f"{THREAD}\nimport concurrent.futures as f\nprint([*f.ThreadPoolExecutor().map(ask, sys.argv)])"
+    assert gated(project, suite(project, code, "a", "b")) == [SHARED] * 2
 
 
 def test_a_module_and_the_sdk(project):

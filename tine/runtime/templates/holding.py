@@ -68,9 +68,9 @@ class Holder:
 
     def _hold(self) -> None:
         """Only a copy returns from this. Nothing of the program runs meanwhile: no handler, and no finalizer."""
+        if self._has_held:
+            return
         with self._engine.locked():
-            if self._has_held:
-                return
             self._has_held, since, collects = True, _monotonic(), gc.isenabled()
             gc.disable()
             try:

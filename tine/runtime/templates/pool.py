@@ -1,30 +1,32 @@
 """The templates of one experiment, or of one `tine.warm()` block."""
 
 import os
-import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from tine.engine.builder import RunBuilder
 from tine.engine.plan import Alike, Plan
+from tine.errors import RefusedError
 from tine.objects.codec import encode
 from tine.objects.ids import Id
 from tine.objects.model import RunRecord, Step
 from tine.runtime.launcher import Launch
 from tine.runtime.templates import alike
-from tine.runtime.templates.template import NoCopyError, Template
+from tine.runtime.templates.template import NoCopyError, Template, can_copy
 from tine.store.journal import JournalFile
 from tine.store.source import ObjectSource
 from tine.store.store import Store
 
 _MOST_IDLE = 6  # Each holds all the memory of its program.
+_MOST_ATTEMPTS = 2  # After so many obstacles in a row, a program is not run again only to meet another.
 _MOST_STEPS = 50_000
 
 CURRENT: "ContextVar[Templates | None]" = ContextVar("templates", default=None)
@@ -35,6 +37,7 @@ class _Group:
     """Runs whose replays begin in the same way."""
 
     runs: list[tuple[ObjectSource, RunRecord]] = field(default_factory=list)
+    name: bytes = field(default_factory=lambda: os.urandom(16))
 
     @cached_property
     def alike(self) -> Alike:
@@ -45,7 +48,7 @@ class _Group:
 class _Slot:
     lock: threading.Lock = field(default_factory=threading.Lock)  # Whoever starts the template holds this.
     template: Template | None = None
-    obstacle: str = ""
+    failure: NoCopyError | RefusedError | None = None
     users: int = 0
 
 
@@ -58,7 +61,7 @@ class Templates:
         self._reruns: Counter[Id] = Counter()
         self._groups: dict[Id, _Group] = {}
         self._slots: dict[bytes, _Slot] = {}  # The one that was used last comes last.
-        self._obstacles: dict[tuple[str, ...], str] = {}  # By the command that met them.
+        self._obstacles: dict[tuple[str, ...], list[NoCopyError]] = defaultdict(list)  # By the program that met them.
         self._checked: set[tuple[Store, Id]] = set()
 
     def expect_reruns(self, runs: Iterable[Id]) -> None:
@@ -109,17 +112,18 @@ class Templates:
                 command = command[: common.words]
             else:  # All runs were given one command.
                 common = replace(common, words=0)
-        point = id(group) if group else [run.base or plan.run, len(run.steps) if run.base else None]
+        point = group.name if group else [run.base or plan.run, len(run.steps) if run.base else None]
         shared = replace(plan, run=None, file=None, scratch="", max_cost=None, timeout=None)
         key = ascii([point, encode(shared), command, launch.folder, sorted(launch.environ.items())]).encode()
         with self._slot(key) as slot:
             with slot.lock:
                 if slot.template and slot.template.is_out_of_date():
                     raise NoCopyError("its code or its files have changed since its process was held")
-                if not (slot.template or slot.obstacle):
+                if not (slot.template or slot.failure):
                     self._start(slot, plan, launch, source.blob(run.manifest.stdin), common)
-            if not slot.template:
-                raise NoCopyError(slot.obstacle)
+            if slot.failure:
+                raise copy(slot.failure)
+            assert slot.template
             return slot.template.execute(plan, launch, journal)
 
     def close(self) -> None:
@@ -128,16 +132,17 @@ class Templates:
             store.steps_at_hand.clear()
 
     def _start(self, slot: _Slot, plan: Plan, launch: Launch, stdin: bytes, common: Alike | None) -> None:
-        program = (plan.mode, *alike.program_of(launch.command))
-        if program in self._obstacles:
-            slot.obstacle = self._obstacles[program]
+        met = self._obstacles[plan.mode, *alike.program_of(launch.command)]
+        if len(met) >= _MOST_ATTEMPTS:
+            slot.failure = met[-1]
             return
         try:
             slot.template = Template(plan, launch, stdin, common)
-        except NoCopyError as error:
-            slot.obstacle = str(error)
-            if error.is_of_program:
-                self._obstacles[program] = slot.obstacle
+            met.clear()
+        except (NoCopyError, RefusedError) as error:
+            slot.failure = error
+            if isinstance(error, NoCopyError) and error.is_of_program:
+                met.append(error)
 
     @contextmanager
     def _slot(self, key: bytes) -> Iterator[_Slot]:
@@ -160,7 +165,7 @@ class Templates:
 
 
 def _obstacle(plan: Plan, run: RunRecord, group: _Group | None) -> str:
-    if not _can_copy():
+    if not can_copy():
         return "a process can be copied only on Linux 5.3 or later"
     if plan.allow_effects:
         return "it may perform effects"
@@ -169,12 +174,3 @@ def _obstacle(plan: Plan, run: RunRecord, group: _Group | None) -> str:
     if group and len(group.runs) == 1:
         return "no other run has its program, variables, input and settings"
     return ""
-
-
-@cache
-def _can_copy() -> bool:
-    try:
-        os.close(os.pidfd_open(os.getpid()))
-    except (AttributeError, OSError):
-        return False
-    return sys.platform == "linux" and os.path.isdir("/proc/self/fdinfo")

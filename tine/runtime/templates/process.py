@@ -25,7 +25,8 @@ from tine.capture import sources
 from tine.engine.files.base import is_within
 from tine.runtime.templates.stand_in import note_task
 
-_SETTLING_SECONDS = 0.5  # A thread that has done its last work gets this long to come to rest.
+_SETTLING_SECONDS = 2  # A thread that has done its last work gets this long to come to rest.
+_AT_WORK, _HAVE_STATE = "other threads are at work", "the threads of a pool have state of their own"
 _SHARED_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -56,14 +57,15 @@ class Process:
     def __init__(self, scratch: str) -> None:
         self._scratch = os.path.realpath(scratch)
         _check_program()
-        pools, thread_locals, loops, self.generators = _instances(
+        threads, pools, thread_locals, loops, self.generators = _instances(
+            (threading.__name__, "Thread"),
             ("concurrent.futures.thread", "ThreadPoolExecutor"),
             ("_thread", "_local"),
             ("asyncio.selector_events", "BaseSelectorEventLoop"),
             (random.__name__, "Random"),
         )
         _end_idle_workers(pools, thread_locals)
-        _check_alone()
+        _check_alone(threads)
         self._running_loop = sys.modules["asyncio"]._get_running_loop() if loops else None
         self._loops = [loop for loop in loops if getattr(loop, "_ssock", None)]
         self._files = list(self._open_files())
@@ -112,7 +114,7 @@ class Process:
 
 def _check_program() -> None:
     if threading.current_thread() is not threading.main_thread():
-        raise ObstacleError("other threads are at work")
+        raise ObstacleError(_AT_WORK)
     if sys.gettrace() or sys.getprofile():
         raise ObstacleError("a debugger or a profiler watches it")
     if "gevent" in sys.modules or "eventlet" in sys.modules:
@@ -149,24 +151,35 @@ def _end_idle_workers(pools: list[Any], thread_locals: list[Any]) -> None:
         workers = [thread for thread in pool._threads if thread.is_alive()]
         if not workers or pool._shutdown:
             continue
-        if getattr(pool, "_initializer", True) or not _soon(_idleness_of(pool, workers)):
-            raise ObstacleError("other threads are at work")
-        pool.shutdown(wait=True)
-        while not pool._work_queue.empty():
-            pool._work_queue.get()
-        pool._shutdown, pool._threads, pool._idle_semaphore = False, set(), threading.Semaphore(0)
+        if _has_initializer(pool):
+            raise ObstacleError(_HAVE_STATE)
+        _end_workers(pool, workers)
     if _thread_local_values(thread_locals) != before:
-        raise ObstacleError("the threads of a pool have state of their own")
+        raise ObstacleError(_HAVE_STATE)
 
 
-def _idleness_of(pool: Any, workers: list[threading.Thread]) -> Callable[[], bool]:
+def _has_initializer(pool: Any) -> bool:
+    if hasattr(pool, "_create_worker_context"):  # Python 3.14 has moved it there.
+        return bool(getattr(pool._create_worker_context(), "initializer", True))
+    return bool(getattr(pool, "_initializer", True))
+
+
+def _end_workers(pool: Any, workers: list[threading.Thread]) -> None:
     def is_idle() -> bool:
         frames = sys._current_frames()
         places = [frames.get(worker.ident or 0) for worker in workers]
         waits = (place and place.f_code.co_name == "_worker" and "work_item" not in place.f_locals for place in places)
-        return pool._work_queue.empty() and all(waits)
+        return bool(pool._work_queue.empty()) and all(waits)
 
-    return is_idle
+    if not _soon(is_idle):
+        raise ObstacleError(_AT_WORK)
+    pool._shutdown = True
+    pool._work_queue.put(None)  # Each worker passes this on to the next, and ends.
+    if not _soon(lambda: not any(worker.is_alive() for worker in workers)):
+        raise ObstacleError(_AT_WORK)
+    while not pool._work_queue.empty():
+        pool._work_queue.get()
+    pool._shutdown, pool._threads, pool._idle_semaphore = False, set(), threading.Semaphore(0)
 
 
 def _thread_local_values(thread_locals: list[Any]) -> int:
@@ -176,14 +189,20 @@ def _thread_local_values(thread_locals: list[Any]) -> int:
     return sum(len(values) for table in tables for values in table.values() if type(values) is dict)
 
 
-def _check_alone() -> None:
+def _check_alone(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.ident and type(thread).__name__ not in ("_MainThread", "_DummyThread"):
+            if thread.is_alive():
+                raise ObstacleError(_AT_WORK)
+            # A copy's libc gives the id of an ended thread to a new one, and Python 3.13 would then wait for that.
+            threading.Thread.join(thread)
     # OpenBLAS ends its threads before any fork, and starts them again when it needs them.
     if (child := fork()) == 0:
         _exit(0)
     os.waitpid(child, 0)
     # The real main thread sleeps beside its stand-in.
     if not _soon(lambda: len(os.listdir("/proc/self/task")) == 2):
-        raise ObstacleError("other threads are at work")
+        raise ObstacleError(_AT_WORK)
 
 
 def _soon(holds: Callable[[], bool]) -> bool:

@@ -1,14 +1,19 @@
 """The launcher's hold on one template, and on its copies."""
 
+import ctypes
 import os
 import select
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import Context
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,12 +21,17 @@ from msgspec.structs import replace
 from tine.engine import frames
 from tine.engine.builder import RunBuilder
 from tine.engine.plan import Alike, Holding, Plan
+from tine.errors import RefusedError
 from tine.objects.model import Manifest
-from tine.runtime import environment, launcher
+from tine.runtime import cancellation, environment, launcher
 from tine.runtime.launcher import Launch
 from tine.runtime.planting import plant
 from tine.store.journal import JournalFile
 from tine.store.store import Store
+
+_PIDFD_OPEN = 434  # This is the same on every architecture.
+_ENDING_SECONDS = 1
+_INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
 
 
 class NoCopyError(Exception):
@@ -50,10 +60,13 @@ class Template:
             Path(self._scratch, "stdin").write_bytes(stdin)
             began = time.monotonic()
             with theirs, open(Path(self._scratch, "stdin"), "rb") as file:
-                process = launcher.start_planted(plan, replace(launch, stdin=file))
+                # Other tasks may come to use it, so it is in no process group that the first one's cancellation ends.
+                process = Context().run(launcher.start_planted, plan, replace(launch, stdin=file))
             stack.callback(process.wait)
             stack.callback(process.kill)
-            self._await_holding(plan.timeout, journal)
+            self._is_held = False
+            _on_cancellation(lambda: None if self._is_held else process.kill())
+            self._await_holding(process, plan.timeout, journal)
             self._seconds = time.monotonic() - began
             self._frames, self._manifest = list(journal.frames()), RunBuilder(journal).manifest
             self._inputs = _inputs(self._manifest, self._folder)
@@ -74,6 +87,7 @@ class Template:
         except OSError as error:
             raise NoCopyError(f"its process could not be copied: {error}") from None
         try:
+            _on_cancellation(copy.kill)
             code, signalled = launcher.supervise(copy, plan.timeout and max(0, plan.timeout - self._seconds))
         finally:
             copy.close()
@@ -88,14 +102,17 @@ class Template:
                 raise ConnectionError("the template has ended")
         return int(answer)
 
-    def _await_holding(self, timeout: float | None, journal: JournalFile) -> None:
+    def _await_holding(self, process: launcher.Child, timeout: float | None, journal: JournalFile) -> None:
         self._channel.settimeout(timeout)
         try:
-            is_held = bool(self._answers.readline())
+            self._is_held = bool(self._answers.readline())
         except TimeoutError:
             raise NoCopyError("it timed out before the point at which it would be copied") from None
         self._channel.settimeout(None)
-        if not is_held:
+        if not self._is_held:
+            with suppress(subprocess.TimeoutExpired):
+                if process.wait(_ENDING_SECONDS) in _INTERRUPTED:  # No fresh process must follow a Ctrl-C.
+                    raise RefusedError("the program was interrupted", "run it again")
             stop = RunBuilder(journal).stopped
             if stop and stop.verdict == "refused":
                 raise NoCopyError(stop.reason, is_of_program=True)
@@ -116,7 +133,7 @@ class _Copy:
     def wait(self, timeout: float | None = None) -> int:
         if self._code is None:
             with suppress(ProcessLookupError):  # It was killed together with its template.
-                self._descriptor = self._descriptor or os.pidfd_open(self._pid)
+                self._descriptor = self._descriptor or _descriptor_of(self._pid)
                 poller = select.poll()
                 poller.register(self._descriptor, select.POLLIN)
                 if not poller.poll(None if timeout is None else timeout * 1000):
@@ -137,6 +154,29 @@ class _Copy:
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+
+@cache
+def can_copy() -> bool:
+    if sys.platform != "linux" or not os.path.isdir("/proc/self/fdinfo"):
+        return False
+    with suppress(OSError):
+        os.close(_descriptor_of(os.getpid()))
+        return True
+    return False
+
+
+def _descriptor_of(pid: int) -> int:
+    """Return one that is readable once the process has ended. Portable builds of Python lack `os.pidfd_open`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+def _on_cancellation(end: Callable[[], object]) -> None:
+    if awaited := cancellation.CURRENT.get():
+        awaited.add(end)
 
 
 def _inputs(manifest: Manifest, folder: str) -> list[object]:

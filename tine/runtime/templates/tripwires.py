@@ -17,6 +17,7 @@ from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
+from tine.capture import hooks
 from tine.capture.reads import LOADING
 from tine.engine.engine import Engine
 from tine.engine.plan import Alike
@@ -27,6 +28,7 @@ from tine.runtime.templates.process import ObstacleError
 
 _OF_THE_RECORD = ("playback", "matcher", "sleeps", "recorded", "reads")
 _ARGUMENTS = ("argv", "orig_argv")
+_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
 _TEST = re.compile(r"POP_JUMP_\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
 
 
@@ -48,6 +50,8 @@ class Tripwires:
         for name in _OF_THE_RECORD:
             setattr(engine, name, _Tripwire(self._tripping(name), known.get(name, {})))
         Session(engine.main).files.on_undecided = hold
+        for event in _NEW_THREAD:  # Afterwards it would be too late for a copy.
+            hooks.on_audit(event, lambda *_: hold())
         if alike.words:
             sys.__class__ = type("module", (ModuleType,), {name: self._argument_list(name) for name in _ARGUMENTS})
 
@@ -107,9 +111,9 @@ class Tripwires:
 def _uses_only_first_word(frame: FrameType, name: str) -> bool:
     """Return whether the expression is `sys.argv[0]`, or a test that there is one. Many libraries have those."""
     ahead = (each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
-    match [(each.opname, each.argval) for each in islice(ahead, 3)]:
-        case [("LOAD_ATTR", attribute), ("LOAD_CONST", 0), ("BINARY_SUBSCR" | "STORE_SUBSCR", _)]:
-            return bool(attribute == name)
+    match [(each.argrepr if each.opname == "BINARY_OP" else each.opname, each.argval) for each in islice(ahead, 3)]:
+        case [("LOAD_ATTR", attribute), ("LOAD_CONST" | "LOAD_SMALL_INT", 0), (use, _)]:
+            return attribute == name and use in ("BINARY_SUBSCR", "STORE_SUBSCR", "[]")
         case [("LOAD_ATTR", attribute), (test, _), _]:
             return attribute == name and bool(_TEST.fullmatch(test))
     return False
