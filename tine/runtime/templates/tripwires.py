@@ -11,13 +11,14 @@ import dis
 import random
 import re
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
-from tine.capture import hooks
 from tine.capture.reads import LOADING
 from tine.engine.engine import Engine
 from tine.engine.plan import Alike
@@ -28,7 +29,7 @@ from tine.runtime.templates.process import ObstacleError
 
 _OF_THE_RECORD = ("playback", "matcher", "sleeps", "recorded", "reads")
 _ARGUMENTS = ("argv", "orig_argv")
-_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_THREAD_STARTERS = ("_start_new_thread", "_start_joinable_thread")
 _TEST = re.compile(r"POP_JUMP_\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
 
 
@@ -50,13 +51,15 @@ class Tripwires:
         for name in _OF_THE_RECORD:
             setattr(engine, name, _Tripwire(self._tripping(name), known.get(name, {})))
         Session(engine.main).files.on_undecided = hold
-        for event in _NEW_THREAD:  # Afterwards it would be too late for a copy.
-            hooks.on_audit(event, lambda *_: hold())
+        self._starters = {name: vars(threading)[name] for name in _THREAD_STARTERS if name in vars(threading)}
+        for name in self._starters:
+            setattr(threading, name, partial(self._start_thread, name))
         if alike.words:
             sys.__class__ = type("module", (ModuleType,), {name: self._argument_list(name) for name in _ARGUMENTS})
 
     def remove(self) -> None:
         sys.__class__ = ModuleType
+        vars(threading).update(self._starters)
         vars(self._engine).update(self._real)
         Session(self._engine.main).files.on_undecided = None
 
@@ -82,6 +85,11 @@ class Tripwires:
             return getattr(self._engine, name)
 
         return real
+
+    def _start_thread(self, name: str, *arguments: Any, **options: Any) -> Any:
+        """Afterwards it would be too late for a copy."""
+        self._hold()
+        return self._starters[name](*arguments, **options)
 
     def _read(self, name: QueueName, real: Callable[[], int]) -> int:
         _, reader, kind = name
