@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -103,8 +104,6 @@ def load(url, seconds):
 @pytest.mark.skipif(not shutil.which("wrk"), reason="needs wrk")
 def test_under_load(row, figure):
     """Both services take their load at the same time, from 16 clients each. A model call takes a tenth of a second."""
-    from concurrent.futures import ThreadPoolExecutor
-
     with services(0.1) as both, ThreadPoolExecutor() as pool:
         [*pool.map(lambda service: load(service[1], 10), both)]
         loads, memory = [pool.submit(load, url, 60 * MINUTES) for _, url in both], []

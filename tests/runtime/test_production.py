@@ -6,6 +6,7 @@ import re
 import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -168,16 +169,48 @@ def test_store_that_cannot_be_made_costs_one_warning(project):
     assert warned_once(run_plainly(project, CALLS, '{"store": "/proc/nowhere"}', "3"))
 
 
-def test_locked_store_does_not_hang_the_program(project):
+@contextmanager
+def locked_store(project):
     run_plainly(project, CALLS, '{"app": "first"}', "1")
     holding = "import lmdb; held = lmdb.open('.tine', max_dbs=32).begin(write=True); print(flush=True); input()"
     with subprocess.Popen(["python", "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        assert warned_once(run_plainly(project, None, '{"app": "locked"}', "3"))
+        yield
         holder.communicate(b"\n")
+
+
+def test_short_runs_wait_out_a_locked_store_in_their_journals(project):
+    with locked_store(project):
+        assert warned_once(run_plainly(project, None, '{"app": "locked"}', "3"))
+    runs = project.repo.log(app="locked")
+    assert len(runs) == 3 and project.repo.fsck().ok
+    for run in runs:
+        project.exact(run)
+
+
+def test_locked_store_does_not_hang_the_program(project):
+    with locked_store(project):
+        large = CALLS.replace('f"payload {n}"', 'f"payload {n}" * 200_000')
+        assert warned_once(run_plainly(project, large, '{"app": "locked"}', "3"))
     runs = project.repo.log(app="locked")
     assert [run.coverage.boundaries["recorder"] for run in runs] == ["gap"] * 3 and project.repo.fsck().ok
     assert runs[0].replay().verdict == "refused"
+
+
+@pytest.mark.parametrize("size", [10, 300_000], ids=["all in the journal", "some in the store"])
+def test_killed_entry_keeps_each_step_that_it_saw(project, size):
+    code = f"""
+        import tine
+        @tine.entry()
+        def handle():
+            for n in range(8): post("/note", str(n) * {size})
+            os.kill(os.getpid(), 9)
+        handle()
+    """
+    run_plainly(project, code, exit_code=-9)
+    [run] = project.repo.log()
+    assert [json.loads(step.body("input")) for step in run.steps] == [str(n) * size for n in range(8)]
+    assert all(step.body("output") for step in run.steps) and project.repo.fsck().ok
 
 
 def test_full_disk_leaves_an_incomplete_run(project):

@@ -12,7 +12,7 @@ from typing import Any
 
 from tine.capture import hooks
 from tine.capture.boundary import Boundary, Function, Patch, set_attribute, where_present
-from tine.capture.reads import read
+from tine.capture.reads import is_read_by_plumbing, read
 from tine.engine import frames, lanes
 
 _time_ns, _monotonic = time.time_ns, time.monotonic
@@ -58,8 +58,9 @@ def _counter(kind: str, original: Function, nanoseconds: Callable[[], int], divi
     own_code_only = kind not in ("clock", "timer perf_counter")
 
     def counter() -> Any:
-        value = read(kind, nanoseconds, own_code_only)
-        if value is None and kind == "timer monotonic":
+        is_plumbing = is_read_by_plumbing()
+        value = None if is_plumbing else read(kind, nanoseconds, own_code_only)
+        if value is None and kind == "timer monotonic" and not is_plumbing:
             frame = sys._getframe(1)
             if lanes.current() and _only_measures(frames.package_of(frame), frame.f_code.co_filename):
                 value = read(f"{kind} of {frame.f_globals.get('__name__')}", nanoseconds)

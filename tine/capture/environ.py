@@ -3,14 +3,13 @@
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 from tine.capture import hooks, sources
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.capture.reads import is_loading
 from tine.engine import frames
-from tine.engine.host import is_restorable
+from tine.engine.host import environment, is_restorable
 from tine.engine.session import Part, Session, current
 from tine.objects.codec import escape_surrogates, unescape_surrogates
 from tine.providers import known_endpoints
@@ -18,16 +17,10 @@ from tine.providers import known_endpoints
 _LOOK_THROUGH = ("os", "_collections_abc", "collections")
 
 
-@lru_cache(maxsize=1)
-def _shared(environment: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
-    """A service begins a run for each request, and a copy for each would pile up until the next full collection."""
-    return dict(environment)
-
-
 class Variables(Part):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._at_start = _shared(tuple(os.environ.items()))
+        self._at_start = environment()
         self._seen: set[tuple[str, str | None]] = set()
         self.listed: dict[int, str] = {}  # These are the very name objects that the last iteration handed out.
         self._assigned: dict[str, str | None] = {}
@@ -50,23 +43,23 @@ class Variables(Part):
     ) -> dict[str, str | None]:
         """Return the variables of a child process that the program has a hand in. The rest belong to the machine."""
         inherited = dict(os.environ) | self._assigned
-        environment: Mapping[str, str | None] = inherited if given is None else given
-        chosen = {name for name, value in environment.items() if value != inherited.get(name)}
+        passed: Mapping[str, str | None] = inherited if given is None else given
+        chosen = {name for name, value in passed.items() if value != inherited.get(name)}
         chosen |= {name for name, value in self._assigned.items() if value != self._at_start.get(name)}
         is_picked = given is not None and not given.keys() >= os.environ.keys()
-        for name in {*expanded, *self._assigned, *(environment if is_picked else ())} - chosen:
-            if environment.get(name) is not None and is_restorable(name) and sources.mentions(name):
-                self.was_read(name, environment[name], frames.OWN)
+        for name in {*expanded, *self._assigned, *(passed if is_picked else ())} - chosen:
+            if passed.get(name) is not None and is_restorable(name) and sources.mentions(name):
+                self.was_read(name, passed[name], frames.OWN)
                 chosen.add(name)
-        withheld = os.environ.keys() - environment.keys()
-        for name in withheld if len(withheld) < len(environment) else ():  # It gets all but a few.
+        withheld = os.environ.keys() - passed.keys()
+        for name in withheld if len(withheld) < len(passed) else ():  # It gets all but a few.
             if is_restorable(name) and sources.mentions(name):
                 self.was_read(name, inherited[name], frames.OWN)
                 chosen.add(name)
         if not is_picked:
             chosen |= self._changed_before_the_run(child)
             self._compare_dotenv(session, child)
-        return {name: self._without_the_machines(name, environment.get(name)) for name in chosen}
+        return {name: self._without_the_machines(name, passed.get(name)) for name in chosen}
 
     def _without_the_machines(self, name: str, value: str | None) -> str | None:
         """A search path is mostly extended, and what it was before differs between machines."""

@@ -23,6 +23,12 @@ def reader() -> str:
     return frames.caller(*_LOOK_THROUGH)
 
 
+def is_read_by_plumbing() -> bool:
+    """Tell at one look the reads that an event loop makes at every turn. They are never recorded."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and frames.package_of(frame) in ("asyncio", "threading", "selectors")
+
+
 def read(kind: str, real: Callable[[], int], own_code_only: bool = False) -> int | None:
     """Return the value to use, or None if this read is not recorded."""
     if (session := current_answered()) is None:

@@ -2,6 +2,7 @@
 
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from tine.engine import events as e
 from tine.engine.recorder import answered
 from tine.errors import TineError
 from tine.objects.codec import encode
-from tine.objects.ids import Id, blob_id, object_id
+from tine.objects.ids import Id, ObjectType, blob_id, object_id
 from tine.objects.model import KEPT, RESUMED, Gap, Identity, Manifest, Note, Outcome, RunRecord, Status, Step
 from tine.objects.reads import Reads, decode_reads, encode_reads
 from tine.objects.root import execution_root
@@ -46,6 +47,8 @@ class RunBuilder:
         self.notes: list[str] = []
         self.applied_edits: set[int] = set()
         self.blobs: dict[Id, bytes] = {}  # The store does not have these yet.
+        self.first: Callable[[Batch], None] = lambda batch: None  # It is committed with the run.
+        self._held: list[tuple[ObjectType, Id, bytes]] = []
         self._facts: dict[str, Any] = {}
         self._told_by: dict[tuple[str, str], int] = {}
         self.reads: Reads = defaultdict(list)
@@ -111,6 +114,9 @@ class RunBuilder:
         run = self._record(begun.header)
 
         def write(batch: Batch) -> Id:
+            self.first(batch)
+            for type_, id_, data in self._held:
+                batch.put(type_, data, id_)
             for id_, data in self.blobs.items():
                 batch.put("blob", data, id_)
             for step in self._new_steps:
@@ -194,6 +200,8 @@ class RunBuilder:
                 self._streams[stream][0 if from_start else len(self._streams[stream]) :] = data
             case e.Opened(slot):
                 self._open[slot] = event
+            case e.Held(objects):
+                self._held += objects
             case e.Arrived(slot, chunk):
                 self._arrivals.append(slot)
                 self._chunks[slot] += [chunk] if chunk else []

@@ -37,6 +37,7 @@ from tine.engine.events import (
 )
 from tine.engine.exchange import Live, Rehearsal, Served, Unrecorded
 from tine.engine.failures import message_of, type_name
+from tine.engine.host import environment
 from tine.engine.lanes import Lane
 from tine.engine.loose_keys import as_text
 from tine.engine.matcher import Action, Keep, Query, Rehearse, Reuse, Simulate, Stop, WaitFor
@@ -124,13 +125,13 @@ class Engine:
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}
         self._prefixes = PrefixCache()
-        self._missing_credentials = sorted(name for name, value in os.environ.items() if PLACEHOLDER in value)
+        self._missing_credentials = sorted(name for name, value in environment().items() if PLACEHOLDER in value)
 
         self._store = store = store or Store(Path(plan.store))
         self._open_record()
         source, base = self.playback.source, self.playback.base
         self.rules = self.recorded.rules if plan.run else CURRENT_RULES
-        self.credentials = credentials_under(self.rules, dict(os.environ), plan.secrets)
+        self.credentials = credentials_under(self.rules, environment(), plan.secrets)
         # A plugin changes what counts as a step, so a run is played back with no others than it had.
         self.plugins = entry_points.usable(self.recorded.plugins if plan.run else None)
         missing = ", ".join(sorted(set(self.recorded.plugins) - self.plugins))

@@ -11,7 +11,7 @@ import msgspec
 from tine.errors import IntegrityError, RefusedError, TineError
 from tine.objects.codec import Value
 from tine.objects.exchange import Request, Response
-from tine.objects.ids import Id
+from tine.objects.ids import Id, ObjectType
 from tine.objects.model import Gap, Identity, RunRecord, Step
 from tine.store.journal import Journal
 
@@ -57,6 +57,12 @@ class Opened(_Event, frozen=True):
     step: Step
     response: Response
     blobs: Sequence[bytes] = ()  # A small request travels here, which spares the store a commit.
+
+
+class Held(_Event, frozen=True):
+    """Objects that go to the store when the run is sealed, each with its type and its id."""
+
+    objects: Sequence[tuple[ObjectType, Id, bytes]]
 
 
 class Arrived(_Event, frozen=True):
@@ -183,6 +189,7 @@ Event = (
     | Read
     | Streamed
     | Opened
+    | Held
     | Arrived
     | Done
     | Missed

@@ -1,6 +1,10 @@
-"""Which environment variables belong to the host, and not to a run."""
+"""The environment of this process, and which of its variables belong to the host and not to a run."""
 
+import os
 import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 # These set up the machine, the interpreter and the loader. A recording must not choose what code is loaded, or whom
 # TLS trusts, so they are never restored.
@@ -13,5 +17,16 @@ _HOST = re.compile(
 )
 
 
+def environment() -> Mapping[str, str]:
+    """Return the variables as they are now. A service asks for each request, and decoding them is slow."""
+    return _decoded(tuple(getattr(os.environ, "_data", os.environ).items()))
+
+
+@lru_cache(maxsize=1)
+def _decoded(variables: tuple[tuple[Any, Any], ...]) -> Mapping[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in variables}
+
+
+@lru_cache(maxsize=1024)
 def is_restorable(name: str) -> bool:
     return bool(name) and "=" not in name and not _HOST.fullmatch(name)

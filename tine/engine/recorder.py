@@ -18,6 +18,7 @@ from tine.engine.events import (
     Done,
     Event,
     Facts,
+    Held,
     Loosened,
     Missed,
     Noted,
@@ -51,6 +52,7 @@ Field = Literal[
 ]  # fmt: skip
 
 _INLINE_BYTES = 4096
+_MAX_HELD_BYTES = 1 << 20
 _perf_counter_ns, _getpid = time.perf_counter_ns, os.getpid
 _OF_PRINTING = Loosened(None, INTERLEAVED), Loosened(None, RACED)
 _warned: set[str] = set()
@@ -112,6 +114,8 @@ class Recorder:
         self._counted: Counter[str] = Counter()
         self._streams: dict[Literal["stdin", "stdout"], tuple[StreamScrubber, bytearray]] = {}
         self._last_kept: Callable[[], bytes] | None = None
+        self._held: list[tuple[ObjectType, Id, bytes]] = []
+        self._room = 0  # The journal can hold this many more bytes of objects.
         self.broken = False
         self.arrivals = 0  # The program has had this many beginnings, heads, chunks and ends of steps.
 
@@ -119,6 +123,10 @@ class Recorder:
         """A later process numbers its steps apart from the others. What a worker prints is not kept."""
         self._slots = self._first_slot = 0 if is_first else ((_getpid() << 16) + _perf_counter_ns() % (1 << 16)) << 24
         self._is_worker = is_worker
+
+    def commit_at_the_end(self) -> None:
+        """Keep a short run's objects in the journal until it is sealed, since each commit waits for the disk."""
+        self._room = _MAX_HELD_BYTES
 
     def append(self, event: Event, durable: bool = False) -> None:
         if self._is_worker and (isinstance(event, Streamed) or event in _OF_PRINTING):
@@ -258,6 +266,7 @@ class Recorder:
         self.flush()
         for event in rest:
             self.append(event)
+        self._held.clear()  # No step follows, and a service's finished runs stay in memory until a full collection.
         if (redactor := self.credentials.redactor) and redactor.bound:
             self.note("the program's own redacted values were compared as placeholders: a change in one would not show")
 
@@ -287,6 +296,13 @@ class Recorder:
             for type_, id_, data in objects:
                 batch.put(type_, data, id_)
 
+        self._room -= sum(len(data) for _, _, data in objects)
+        if objects and self._room > 0 and not self.broken:
+            self._held += objects
+            self.append(Held(objects))
+            return not self.broken
+        if objects and self._held:  # An object goes in after all that it names.
+            objects, self._held = (*self._held, *objects), []
         if objects and self._write and self._last_kept:
             kept, self._last_kept = self._last_kept(), None
             objects = (("blob", blob_id(kept), kept), *objects)

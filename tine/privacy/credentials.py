@@ -12,8 +12,9 @@ import re
 from base64 import urlsafe_b64decode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from copy import copy
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
@@ -59,6 +60,14 @@ class Credentials:
             self.variable(name, value)
             self.known.learn_unsigned(value.encode(errors="surrogatepass"))
         self.known.keep_for_good()
+
+    def copy(self) -> Self:
+        """Return credentials that know what these do, and learn on their own."""
+        twin = copy(self)
+        twin.known, twin._scrubber = KnownValues(self._spellings), copy(self._scrubber)
+        twin.known.learn_from(self.known)
+        twin._scrubber._known, twin._scrubber.short_secrets = twin.known, {*self._scrubber.short_secrets}
+        return twin
 
     def hide(self, value: str) -> str:
         """Treat the value as a credential from now on, and return its placeholder."""
@@ -215,6 +224,9 @@ class Credentials:
 
     def _headers(self, headers: Headers) -> list[tuple[str, str]]:
         hidden = [(name, self._header(name, value)) for name, value in headers]
+        values = "\n".join(value for _, value in hidden)
+        if not self.redactor and self.text(values) == values:
+            return hidden
         return [(name, self._header_text(name, value)) for name, value in hidden]
 
     def _header_text(self, name: str, value: str) -> str:
@@ -225,6 +237,8 @@ class Credentials:
         return self.text(value)
 
     def _header(self, name: str, value: str) -> str:
+        if _is_plain_header(name) and not is_a_known_key(value):
+            return value
         lowered = name.lower()
         if lowered in ("cookie", "set-cookie"):
             return self._scrubber.cookies(self.known.in_text(value), only_first=lowered == "set-cookie")
@@ -238,6 +252,12 @@ class Credentials:
 
     def _url(self, url: str) -> str:
         return self.text(self._scrubber.url(self.known.in_text(url)))
+
+
+@lru_cache(maxsize=1024)
+def _is_plain_header(name: str) -> bool:
+    is_special = name.lower() in ("cookie", "set-cookie", "location", "referer", "authorization", "proxy-authorization")
+    return not (is_special or names_a_credential(name) or is_suggestive(name))
 
 
 def _harmless_claims(body: bytes, known: KnownValues) -> Iterator[str]:

@@ -91,8 +91,9 @@ class KnownValues:
             self._add({found[0]: found[1] for found in _UNSIGNED_JWT.finditer(given)})
 
     def learn_from(self, other: "KnownValues") -> None:
-        self._permanent |= other._permanent
-        self._add(other._learned)
+        if other._learned or not other._permanent.items() <= self._permanent.items():
+            self._permanent |= other._permanent
+            self._add(other._learned)
 
     def keep_for_good(self) -> None:
         """Never forget the values so far. Of later ones only the last are kept, since some change with each request."""

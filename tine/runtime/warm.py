@@ -262,6 +262,8 @@ class WarmRecording(Recording):
 
     def __init__(self, options: Options, begins: str) -> None:
         super().__init__(options, begins)
+        if self._held is None:
+            self.engine.recorder.commit_at_the_end()
         self._warm = Warm(None, now(), process().requests - 1)
         process().prepare(self.engine, options)
         process().describe(self.engine)
@@ -279,8 +281,11 @@ class WarmRecording(Recording):
         builder = super()._build()
         steps = [entry.step for entry in builder.entries]
         process().learn(self.engine, steps)
-        self._companions = self.store.write(process().take_for(steps, self.engine.credentials))
+        builder.first = partial(self._store_background, process().take_for(steps, self.engine.credentials))
         return builder
+
+    def _store_background(self, work: Callable[[Batch], list[Id]], batch: Batch) -> None:
+        self._companions = work(batch)
 
     def _drop(self, held: list[Callable[[Batch], None]]) -> None:
         """It may have filled a cache that a later request finds, and fails."""

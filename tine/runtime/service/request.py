@@ -1,7 +1,6 @@
 """One request to a service as a run. Its arguments are the request, and its result is the response."""
 
 import asyncio
-import os
 import threading
 import time
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from tine.capture import boundaries
 from tine.engine import lanes, values
 from tine.engine.engine import Engine
 from tine.engine.events import Ended
+from tine.engine.host import environment
 from tine.errors import InputError
 from tine.objects.exchange import Headers, Request, decoded, header, without
 from tine.objects.ids import hasher
@@ -98,8 +98,8 @@ class RequestRun(Invocation):
         head, credentials = self._request, engine.credentials
         with engine.locked():
             said = " ".join([head.url, *(value for _, value in head.headers)])
-            secrets = (name for name, value in os.environ.items() if len(value) >= 8 and value in said)
-            head.variable = next((name for name in secrets if credentials.is_secret(name, os.environ[name])), None)
+            named = ((name, value) for name, value in environment().items() if len(value) >= 8 and value in said)
+            head.variable = next((name for name, value in named if credentials.is_secret(name, value)), None)
             head.headers = callers.caller_headers(credentials, head.headers)
             head.url = callers.caller_url(credentials, head.url)
             head.server = {k: credentials.text(v) if isinstance(v, str) else v for k, v in head.server.items()}
