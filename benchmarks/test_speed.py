@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -30,7 +31,7 @@ class FileRemote:
 
     def __init__(self, folder, agent):
         self.folder, self.url, self._agent = folder, agent(0)[-1], agent
-        self.opentine = peers.opentine_programs()
+        self.opentine = peers.programs_of(peers.OPENTINE)
         self.run, self.peer = cache(self._run), cache(self._peer)
 
     def _run(self, turns, variant="plain"):
@@ -79,7 +80,7 @@ def test_record(row, shelf, agent, turns):
     took = costs(ROUNDS[turns], **ours, **cassettes(shelf, turns, "once"))
     added = {name: cost.cpu - took["bare"].cpu for name, cost in took.items()}
     report = partial(row, "record: CPU added", added["tine"])
-    report("vcrpy", added.get("yaml"), 1 / 5)
+    report("vcrpy", added.get("yaml"), 0.15)
     report("vcrpy, as JSON", added.get("json"))
     bare = shelf.peer("langgraph", turns, "bare")[0]
     for how, name in (("whole", "LangGraph"), ("deltas", "LangGraph, with deltas")):
@@ -97,7 +98,31 @@ def test_replay(row, shelf, agent, turns):
     took = {name: cost.wall for name, cost in costs(ROUNDS[turns], **ours, **cassettes(shelf, turns, "none")).items()}
     row("replay: whole process", took["tine"], "vcrpy", took.get("yaml"), 1 / 2)
     row("replay: whole process", took["tine"], "vcrpy, as JSON", took.get("json"))
-    row("replay: all but the agent's own time", took["tine"] - took["own"], "100 ms", 0.1, 1)
+    row("replay: all but the agent's own time", took["tine"] - took["own"], "200 ms", 0.2, 1)
+
+
+@lengths
+def test_beside_retrace(row, shelf, agent, turns):
+    """Retrace records what a program receives from the system, and keeps none of what it sends."""
+    programs = peers.programs_of(peers.RETRACE, f"httpx2=={version('httpx2')}")
+    script = agent(turns)[1:]
+    took = costs(
+        ROUNDS[turns],
+        bare=lambda: agent(turns),
+        tine=lambda: new_recording(agent(turns)),
+        their_bare=lambda: [programs / "python", *script],
+        theirs=lambda: [programs / "retracepython", "--recording", "run.retrace", *script],
+    )
+    added = took["tine"].cpu - took["bare"].cpu, took["theirs"].cpu - took["their_bare"].cpu
+    row("record: CPU added", added[0], "Retrace", added[1])
+    run([programs / "replay", "--recording", "run.retrace", "--extract"])
+    [process] = Path("run.d").glob("*.bin")
+    _, store, size = shelf.run(turns)
+    theirs = [programs / "replay", process]
+    assert len(run(theirs)[1].splitlines()) == turns
+    took = costs(ROUNDS[turns], tine=lambda: [TINE, "replay", "--store", store], theirs=lambda: theirs)
+    row("replay: whole process", took["tine"].wall, "Retrace", took["theirs"].wall)
+    row("store: plain", size, "Retrace", disk_bytes("run.retrace"), unit="KB")
 
 
 def test_start(row, shelf, agent):

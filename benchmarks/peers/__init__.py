@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from typing import NamedTuple
 
 from benchmarks.measuring import Cost, TooSlow, disk_bytes, run
 
-OPENTINE = "0.12.1"
+OPENTINE = "opentine[zstd]==0.12.1"
+RETRACE = "retracesoftware==0.2.30"
 LIMIT = 20  # seconds for a peer to take the workload once
 
 
@@ -20,13 +22,14 @@ class Result(NamedTuple):
     told: dict  # the seconds that the program timed by itself
 
 
-def opentine_programs():
-    """Its command is also `tine`, so it has an environment of its own."""
+def programs_of(peer, *others):
+    """Installs a peer in an environment of its own: opentine's command is also `tine`, and Retrace hooks Python."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = cache / "tine-benchmarks" / f"opentine-{OPENTINE}-{sys.implementation.cache_tag}"
+    name = re.sub(r"[^\w.]+", "-", peer)
+    home = cache / "tine-benchmarks" / f"{name}-{sys.implementation.cache_tag}"
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", f"opentine[zstd]=={OPENTINE}"], check=True)
+        subprocess.run([home / "bin/pip", "install", "--quiet", peer, *others], check=True)
         (home / "ready").touch()
     return home / "bin"
 
