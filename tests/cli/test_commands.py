@@ -156,10 +156,10 @@ def test_help_is_grouped_and_imports_only_click(project):
         "_locale",
     }
     text = project.tine("--help").stdout
-    assert (
-        all(title in text for title in ("Run an agent:", "Look:", "Examples:", "Exit codes:"))
-        and "..." not in text[40:]
-    )
+    main = re.findall(r"^  ([a-z]+)  ", text.partition("Examples:")[0], re.MULTILINE)
+    assert main == ["demo", "record", "show", "replay", "fork", "rerun", "diff", "promote", "gate", "ui"]
+    assert all(title in text for title in ("Share:", "--store", "Exit codes:")) and "..." not in text[40:]
+    assert not re.search("^   ", text, re.MULTILINE)  # No line is wrapped.
     for verb in re.findall(r"^  ([a-z]+)  ", text, re.MULTILINE):
         assert f"  tine {verb}" in project.tine(verb, "--help").stdout
 

@@ -13,40 +13,90 @@ from tine.errors import InputError, TineError
 from tine.version import __version__
 
 _HELP = """Git for AI agent runs: record, replay, fork, rerun and diff."""
-_EPILOG = """\b
+_EXAMPLES = """\
 Examples:
   tine record -o run.tine -- python agent.py
   tine replay --cached                        no network, no key, no effects
   tine fork run.tine --at 7 --model other
-  tine rerun                                  pays only for the suffix
+  tine rerun                                  pays only for the steps from 7 on
   tine diff run.tine HEAD
 
-\b
-RUN is an id or its first digits, a name, HEAD (the default) or a .tine file.
-
-\b
+  A run is named by its id or the first digits of it, a name, a .tine file, or
+  HEAD, which is the default. `tine COMMAND --help` explains any command.
+"""
+_EPILOG = """\
 Exit codes:
   0  fine, or the same      2  bad usage or input      4  refused
   1  differs                3  damaged
 """
 
 _SECTIONS = {
-    "Start here": [start.init, start.demo, start.completion],
-    "Run an agent": [record.record, replay.replay, replay.check, debug.debug, replay.fork, replay.rerun, record.resume],
-    "Look": [inspect.log, inspect.stats, inspect.show, inspect.diff, inspect.textconv, inspect.ui, inspect.reflog],
-    "Test": [test.promote, test.label, test.gate, test.accept, test.evaluate, test.monitor],
-    "Experiment": [experiment.ab, experiment.fuzz, experiment.matrix, experiment.blame, experiment.experiments],
-    "Keep and check": [pack.pack, pack.unpack, pack.verify, pack.fsck],
-    "Evidence": [audit.audit, audit.approve, sign.keygen, sign.sign, sign.prove],
-    "Share and retain": [
-        *(remote.push, remote.pull, remote.remote, remote.serve, remote.token),
-        *(gc.trust, gc.hold, gc.rm, gc.gc, gc.erase),
-    ],
-    "Other tools": [interop.import_, interop.export, interop.mcp],
+    "Main commands": {
+        start.demo: "Watch tine work on a small agent. It needs no key.",
+        record.record: "Run your agent for real, unmodified, and record it.",
+        inspect.show: "Show a recorded run, step by step.",
+        replay.replay: "Run the agent's code against the record, offline.",
+        replay.fork: "Branch a run at a step, with another model, prompt or result.",
+        replay.rerun: "Run a fork: from the record up to that step, and live after.",
+        inspect.diff: "Compare two runs: messages, tool calls, outcome and cost.",
+        test.promote: "Keep a run as a test, in a folder that goes into git.",
+        test.gate: "Replay those tests against today's code, offline.",
+        inspect.ui: "See runs, forks, diffs and experiments in a browser.",
+    },
+    "Find and debug": {
+        inspect.log: "List runs.",
+        inspect.stats: "Count runs, errors and cost.",
+        inspect.reflog: "List where names pointed.",
+        debug.debug: "Replay in a debugger.",
+        replay.check: "See if a run will replay in CI.",
+        record.resume: "Continue an interrupted run.",
+    },
+    "Test and experiment": {
+        test.accept: "Update tests to a change.",
+        test.label: "Note what a run came to.",
+        test.evaluate: "Score a change on many runs.",
+        test.monitor: "Watch for a model that changes.",
+        experiment.ab: "Compare two models or prompts.",
+        experiment.fuzz: "Vary a prompt or a result.",
+        experiment.matrix: "Find the factors that matter.",
+        experiment.blame: "Find the step behind a failure.",
+        experiment.experiments: "List past experiments.",
+    },
+    "Share": {
+        pack.pack: "Write runs to a .tine file.",
+        pack.unpack: "Add a file's runs to the store.",
+        remote.push: "Send runs to a remote.",
+        remote.pull: "Get runs from a remote.",
+        remote.remote: "Name and list remotes.",
+        remote.serve: "Serve the store to a team.",
+        remote.token: "Manage the server's tokens.",
+        gc.trust: "Treat others' runs as your own.",
+        interop.import_: "Read other tools' recordings.",
+        interop.export: "Write traces, JSON Lines or CSV.",
+    },
+    "Audit": {
+        audit.audit: "Write an account of a run.",
+        audit.approve: "Answer a paused run.",
+        sign.keygen: "Make a signing key.",
+        sign.sign: "Sign a run.",
+        sign.prove: "Disclose one step, with proof.",
+        pack.verify: "Check bytes and signatures.",
+    },
+    "Set up and maintain": {
+        start.init: "Set up this folder.",
+        start.completion: "Complete commands in a shell.",
+        interop.mcp: "Serve a coding assistant.",
+        inspect.textconv: "Print a .tine file for git diff.",
+        pack.fsck: "Look for damage in the store.",
+        gc.hold: "Protect runs from deletion.",
+        gc.rm: "Delete runs.",
+        gc.gc: "Free the space of deleted runs.",
+        gc.erase: "Remove personal data for good.",
+    },
 }
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
-tine = Sections(_SECTIONS, name="tine", help=_HELP, epilog=_EPILOG, context_settings=_CONTEXT)
+tine = Sections(_SECTIONS, _EXAMPLES, name="tine", help=_HELP, epilog=_EPILOG, context_settings=_CONTEXT)
 click.version_option(__version__, prog_name="tine")(tine)
 
 

@@ -23,18 +23,25 @@ _STORE_HELP = "The store. Default: TINE_STORE, else the nearest .tine/."
 
 
 class Sections(click.Group):
-    """A group whose help lists its commands under headings."""
+    """A group whose help lists its commands under headings, each with one short line, and examples after the first."""
 
-    def __init__(self, sections: dict[str, list[click.Command]], **options: Any) -> None:
+    def __init__(self, sections: dict[str, dict[click.Command, str]], examples: str, **options: Any) -> None:
         store = click.Option(["--store"], metavar="DIR", help=_STORE_HELP)
         commands = [command for section in sections.values() for command in section]
         super().__init__(commands=commands, params=[store], **options)
-        self._sections = sections
+        self._sections, self._examples = sections, examples
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in self._sections.items():
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for place, (title, commands) in enumerate(self._sections.items()):
             with formatter.section(title):
-                formatter.write_dl([(f"{command.name:<8}", command.get_short_help_str(80)) for command in commands])
+                formatter.write_dl([(f"{command.name:<{width}}", line) for command, line in commands.items()])
+            if place == 0:
+                formatter.write(f"\n{self._examples}")
+        click.Command.format_options(self, ctx, formatter)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(f"\n{self.epilog}")
 
 
 class TakesCommand(click.Command):
