@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -7,12 +8,20 @@ import pytest
 
 pytest.register_assert_rewrite("tests.project")
 
+from tests import time_limit  # noqa: E402
 from tests.project import Project  # noqa: E402
 from tests.stage import Stage  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="Run tests/reliability at full length.")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(time_limit)
+    # A shell starts a background job with SIGINT ignored, which each program that a test interrupts would inherit.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
