@@ -18,9 +18,16 @@ def test_output_and_exit_code_pass_through(project):
     assert done.stdout.startswith("{") and "out\n" in done.stderr
 
 
+def start_recording(traps):
+    command = ["sh", "-c", f"{traps} exec tine record -- python agent.py"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0)
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signal_reaches_the_program_exactly_once(project, send, number):
+@pytest.mark.parametrize(
+    ("number", "traps"), [(signal.SIGINT, ""), (signal.SIGTERM, ""), (signal.SIGINT, "trap '' INT;")]
+)
+def test_signal_reaches_the_program_exactly_once(project, send, number, traps):
     project.write(f"""
         import signal, time
         got = []
@@ -29,12 +36,29 @@ def test_signal_reaches_the_program_exactly_once(project, send, number):
         while not got: time.sleep(0.01)
         time.sleep(0.5); print(len(got))
     """)
-    with subprocess.Popen(
-        ["tine", "record", "--", "python", "agent.py"], stdout=subprocess.PIPE, process_group=0
-    ) as recorder:
+    with start_recording(traps) as recorder:
         recorder.stdout.readline()
         send(recorder.pid, number)
         assert (recorder.stdout.read(), recorder.wait()) == (b"1\n", 0)
+    assert [gap.boundary for gap in project.repo.get().coverage.gaps] == ["signal"]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_that_the_program_inherits_as_ignored_changes_nothing(project, send):
+    project.write("""
+        import signal, time
+        time.sleep(0.1); print(signal.getsignal(signal.SIGINT).name, signal.getsignal(signal.SIGHUP).name, flush=True)
+        while not os.path.exists("../sent"): time.sleep(0.01)
+        time.sleep(1)
+    """)
+    with start_recording("trap '' INT HUP;") as recorder:
+        said = recorder.stdout.readline()
+        send(recorder.pid, signal.SIGINT)
+        send(recorder.pid, signal.SIGHUP)
+        (project / "../sent").touch()
+    run = project.repo.get()
+    assert (said, recorder.returncode, run.status) == (b"SIG_IGN SIG_IGN\n", 0, "complete")
+    assert run.coverage.complete or sys.platform != "linux"  # Only Linux says which signals a process ignores.
 
 
 def test_ctrl_c_in_a_call_leaves_an_interrupted_run(project):

@@ -1,6 +1,7 @@
 """Starts a command with an engine planted in it, passes signals through, and reads its journal when it has ended."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,6 +32,8 @@ _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Child(Protocol):
+    pid: int
+
     def wait(self, timeout: float | None = None) -> int: ...
 
     def send_signal(self, number: int, /) -> None: ...
@@ -122,15 +125,18 @@ def _passing_signals_to(child: Child) -> Iterator[list[int]]:
     """Ctrl-C reaches the whole process group, and `kill` only us. The child must get each signal exactly once.
 
     A handler cannot tell the two apart, so an idle process in the group stands witness: if it dies, the child has it.
+    A signal that we were started to ignore is passed on too. The child inherited that, but may have set a handler.
     """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
         return
-    witnesses = [_witness()]
+    handlers = {number: signal.getsignal(number) for number in _PASSED_ON if signal.getsignal(number) is not None}
+    witnesses: list[subprocess.Popen[bytes] | None] = [None]
 
     def pass_on(number: int, frame: FrameType | None) -> None:
-        received.append(number)
+        if handlers[signal.Signals(number)] != signal.SIG_IGN or not _ignores(child, number):
+            received.append(number)
         try:
             if witness := witnesses[-1]:
                 witness.wait(0.1)
@@ -140,15 +146,23 @@ def _passing_signals_to(child: Child) -> Iterator[list[int]]:
             pass
         child.send_signal(number)
 
-    heeded = [number for number in _PASSED_ON if signal.getsignal(number) not in (signal.SIG_IGN, None)]
-    handlers = {number: signal.signal(number, pass_on) for number in heeded}
+    for number in handlers:
+        signal.signal(number, pass_on)
     try:
+        witnesses.append(_witness())  # Started any earlier, it would ignore what we did.
         yield received
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         for witness in filter(None, witnesses):
             witness.communicate()
+
+
+def _ignores(child: Child, number: int) -> bool:
+    with suppress(OSError):
+        ignored = re.search(rb"^SigIgn:\s+(\w+)", Path(f"/proc/{child.pid}/status").read_bytes(), re.MULTILINE)
+        return bool(ignored and int(ignored[1], 16) & (1 << (number - 1)))
+    return False
 
 
 def _witness() -> subprocess.Popen[bytes] | None:

@@ -126,27 +126,27 @@ class _Copy:
     """A process that its template must reap. Until the template is asked to, no other process can get its id."""
 
     def __init__(self, template: Template, pid: int) -> None:
-        self._template, self._pid = template, pid
+        self._template, self.pid = template, pid
         self._descriptor: int | None = None
         self._code: int | None = None
 
     def wait(self, timeout: float | None = None) -> int:
         if self._code is None:
             with suppress(ProcessLookupError):  # It was killed together with its template.
-                self._descriptor = self._descriptor or _descriptor_of(self._pid)
+                self._descriptor = self._descriptor or _descriptor_of(self.pid)
                 poller = select.poll()
                 poller.register(self._descriptor, select.POLLIN)
                 if not poller.poll(None if timeout is None else timeout * 1000):
                     raise subprocess.TimeoutExpired("", timeout or 0)
             self._code = -signal.SIGKILL
             with suppress(OSError):
-                self._code = self._template.ask(str(self._pid))
+                self._code = self._template.ask(str(self.pid))
         return self._code
 
     def send_signal(self, number: int, /) -> None:
         if self._code is None:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, number)
+                os.kill(self.pid, number)
 
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
