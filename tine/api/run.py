@@ -6,7 +6,6 @@ Most imports here are inside methods, so that a command which only reads does no
 import json
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -17,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, TypedDict, Unpack
 from msgspec import UNSET, structs
 
 from tine.api import results
+from tine.api.background import take_background
 from tine.api.experiments import Experiment
 from tine.api.results import Check, Coverage, Edit, Outcome, Receipt, Replay, RerunError
 from tine.api.step import Step, numbered, total_cost
@@ -28,7 +28,7 @@ from tine.history.fork import Edits, fork
 from tine.history.said import title_of
 from tine.objects.codec import encode
 from tine.objects.ids import short
-from tine.objects.model import BACKGROUND, Identity, Manifest, Note, Source, Status, Usage, total_usage
+from tine.objects.model import Identity, Manifest, Note, Source, Status, Usage, total_usage
 from tine.providers.wire import decode_json
 from tine.signing.verify import Verification, verify_runs
 from tine.store.notes import add_note, notes_of
@@ -44,7 +44,6 @@ if TYPE_CHECKING:
     from tine.api.audit.actions import ActionsReplay, Escalation
     from tine.engine.plan import Debugging
     from tine.engine.session import Session
-    from tine.objects.model import Step as StepRecord
     from tine.runtime.program import Program
     from tine.runtime.replay import Attempt, Replayer
     from tine.signing.keys import PrivateKey
@@ -55,8 +54,6 @@ Command = Sequence[File]
 Keys = Iterable[File] | File
 
 _DISCARD = -3  # This is subprocess.DEVNULL, without the import.
-_PASSING = ("exact", "equivalent")
-_PATIENCE = 300  # A replay that only looks for background gets this many seconds.
 
 
 @dataclass(frozen=True)
@@ -253,46 +250,10 @@ class Run:
 
     def save(self, path: File, *, promote: bool = False) -> None:
         """Write the run to a `.tine` file. With `promote`, gc also spares its copy in the store from now on."""
-        self._take_background()
+        take_background(self)
         write_pack([(self._objects, self.id)], Path(path))
         if promote and self._store.has_run(self.id):
             self._store.write(lambda batch: batch.point([PROMOTED + short(self.id)], self.id, f"promoted to {path}"))
-
-    def _take_background(self) -> None:
-        """Before a request's run leaves its store, replay it to learn what background it needs, and note only that."""
-        warm, store = self.manifest.warm, self._store
-        if not (warm and warm.start_up and self._objects is store and self.trusted and store.has_run(warm.start_up)):
-            return None
-        if self._record.base:
-            return self.related(self._record.base)._take_background()
-        start_up = store.run(warm.start_up)
-        if any(note.body.get("is_whole") for note in notes_of(store, self.id, BACKGROUND)) or not (
-            start_up.steps or start_up.links or store.has_background(warm.start_up)
-        ):
-            return None
-        from tine.engine.background import put_note
-
-        attempt = self._replay_for_background()
-        is_whole = attempt.verdict in _PASSING
-        if not is_whole:
-            why = attempt.divergence.reason if attempt.divergence else attempt.refusal and attempt.refusal.message
-            warnings.warn(f"run {short(self.id)} does not replay here, so it may lack background: {why}", stacklevel=3)
-        if attempt.drawn or is_whole:
-            store.write(lambda batch: put_note(batch, self.id, attempt.drawn, start_up.links, is_whole=is_whole))
-
-    def _drawn_steps(self) -> "list[StepRecord] | None":
-        """Return what a replay draws from the background, or None if the run does not replay here."""
-        attempt = self._replay_for_background()
-        return [each.step for each in attempt.drawn if each.step] if attempt.verdict in _PASSING else None
-
-    def _replay_for_background(self) -> "Attempt":
-        from tine.engine.plan import Plan
-        from tine.runtime.replay import Attempt
-
-        try:
-            return self._replayer(None, False).replay(Plan("replay", str(self.store_path), timeout=_PATIENCE), _DISCARD)
-        except (InputError, RefusedError) as error:
-            return Attempt("refused", refusal=RefusedError(error.message, error.hint))
 
     # Other handles
 
