@@ -14,14 +14,14 @@ import pytest
 
 import tine
 from benchmarks import workload
-from benchmarks.measuring import TINE, recorded, run, timed, typical
+from benchmarks.measuring import TINE, Cost, recorded, run, typical
 from tests.project import AGENTS
 from tests.stage import Stage
 
 pytestmark = pytest.mark.timeout(0)
 
 LITELLM = os.environ.get("TINE_BENCH_LITELLM")
-TRIALS, RUNS, REPLAYS = 15, 50, 5
+TRIALS, RUNS, REPLAYS = 20, 50, 5
 CHAT = """
 import asyncio, sys
 {set_up}
@@ -83,22 +83,36 @@ def program(name):
     return [LITELLM if name == "litellm" else sys.executable, "agent.py"]
 
 
+def so_far():
+    """The time, and the CPU of this process, with the model's server, and of this thread's template and copies."""
+    children = Path("/proc/thread-self/children").read_text().split()
+    ticks = sum(int(n) for pid in children for n in Path(f"/proc/{pid}/stat").read_text().split()[13:17])
+    return Cost(time.perf_counter(), time.process_time() + ticks / os.sysconf("SC_CLK_TCK"))
+
+
 def one_more_trial(of_run):
-    """The median time from the end of one trial of the last step to the end of the next, which includes its scoring."""
+    """From the end of one trial of the last step to the end of the next, with its scoring: median time, mean CPU."""
     ends = []
-    options = {"trials": TRIALS + 1, "workers": 1, "fresh": True}
-    done = tine.evaluate(
-        of_run, len(of_run), {"system": "Be brief."}, progress=lambda *_: ends.append(time.perf_counter()), **options
-    )
+    options = {"trials": TRIALS + 1, "workers": 1, "fresh": True, "progress": lambda *_: ends.append(so_far())}
+    done = tine.evaluate(of_run, len(of_run), {"system": "Be brief."}, **options)
     assert {(result.score is not None, result.afresh) for result in done.results} == {(True, "")}
-    return median(later - earlier for earlier, later in pairwise(ends[1:]))
+    wall = median(later.wall - earlier.wall for earlier, later in pairwise(ends[1:]))
+    return Cost(wall, (ends[-1].cpu - ends[1].cpu) / TRIALS)
+
+
+def cold_replay(of_run):
+    before = os.times()
+    assert of_run.replay().verdict == "exact"
+    spent = [later - earlier for earlier, later in zip(before, os.times(), strict=True)]
+    return Cost(spent[4], sum(spent[:4]))
 
 
 def compare_trials(row, name, short, long):
-    costs = [median(each) for each in zip(*([*map(one_more_trial, (short, long))] for _ in range(2)), strict=True)]
-    [replay] = timed(3, long.replay)
-    row(f"one more trial of 100 turns, {name}", costs[1], "of 5 turns", costs[0], 1.5)
-    row(f"one more trial of 100 turns, {name}", costs[1], "a cold replay", replay, 0.05)
+    of_short, of_long = map(typical, zip(*([*map(one_more_trial, (short, long))] for _ in range(2)), strict=True))
+    replay = typical([cold_replay(long) for _ in range(3)])
+    for n, measure in enumerate(("one more trial of 100 turns", "its CPU")):
+        row(f"{measure}, {name}", of_long[n], "of 5 turns", of_short[n], 1.5)
+        row(f"{measure}, {name}", of_long[n], "a cold replay", replay[n], 0.05)
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -121,5 +135,7 @@ def test_gate(stage, figure, name):
     replay = typical([run([TINE, "replay", file])[0] for file in files[:REPLAYS]])
     gate, printed = run([TINE, "gate", "golden"])
     assert b"afresh" not in printed, printed
+    figure(f"gate on {RUNS} runs, {name}: seconds", gate.wall)
+    figure(f"gate on {RUNS} runs, {name}: seconds of CPU", gate.cpu)
     figure(f"gate on {RUNS} runs, {name}: times faster than `tine replay` of each", RUNS * replay.wall / gate.wall)
     figure(f"gate on {RUNS} runs, {name}: the same in CPU", RUNS * replay.cpu / gate.cpu)

@@ -2,9 +2,14 @@
 
 import asyncio
 import os
+import select
+import signal
+import subprocess
 import sys
 import textwrap
 import threading
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +18,7 @@ import tine
 from tests.project import needs
 from tests.stage import next_move
 from tine import sandbox
+from tine.objects.reads import decode_reads
 from tine.providers.base import Answer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux copies processes")
@@ -59,6 +65,10 @@ def reasons(reruns):
     return {rerun.receipt.afresh for rerun in reruns}
 
 
+def reads_of(run):
+    return decode_reads(run._objects.blob(run._record.reads))
+
+
 def suite(project, code, *arguments):
     project.write(code)
     return [project.record(None, *words.split()) for words in arguments]
@@ -80,8 +90,8 @@ def gated(project, runs):
 
 def test_the_prefix_runs_once_and_no_trial_sees_what_another_did(project):
     run = project.record("""
-        import secrets
-        token, seen = secrets.token_hex(), [ask("one")]
+        import time
+        token, seen = time.clock_gettime_ns(time.CLOCK_MONOTONIC), [ask("one")]  # That clock is not recorded.
         seen.append(ask("two"))
         print(seen, token)
     """)
@@ -134,6 +144,81 @@ def test_recorded_and_seeded_chance_is_the_same_and_new_chance_is_not(project):
         assert len({run.fork(2, model="blue").rerun().outcome.stdout for _ in range(2)}) == 2
     seeded = project.record("import random\nrandom.seed(1)\nask('one')\nprint(ask('two'), random.random())")
     assert reasons(trials(project, seeded, 2)) == {""}
+
+
+def test_a_fork_at_every_step_of_a_program_that_uses_files_and_children(project):
+    run = project.record("""
+        import shutil, signal, subprocess, tempfile
+        signal.signal(signal.SIGUSR1, lambda *_: print("signal"))
+        signal.raise_signal(signal.SIGUSR1)
+        log, draft = open("log.txt", "a"), tempfile.NamedTemporaryFile("w+")
+        print("begun", file=log, flush=True), print("draft", file=draft, flush=True)
+        open("a.txt", "w").close()
+        os.replace("a.txt", "b.txt")
+        os.chmod("b.txt", 0o600)
+        shutil.copyfile("b.txt", "c.txt")
+        print(subprocess.check_output(["echo", "hi"]), file=draft, flush=True)
+        os.remove("b.txt")
+        print(ask("one"), file=log, flush=True)
+        print(sorted(os.listdir()), open("log.txt").read(), open(draft.name).read())
+    """)
+    assert len(run) == 8
+    for step in run.steps:
+        why = "it has a pipe open" if step.kind == "process" else ""
+        assert reasons(trials(project, run, step.n, [{"model": "red"} if step.n < 8 else {}])) == {why}
+
+
+NEW_CHANCE = {
+    "a random number": "__import__('random').random()",
+    "a UUID": "__import__('uuid').uuid4()",
+    "a generator": "__import__('random').Random().random()",
+    "a secret": "__import__('secrets').token_hex()",
+    "a library's id": "__import__('shop').ID",
+    "the time": "__import__('time').time_ns()",
+}
+
+
+@pytest.mark.parametrize("draw", NEW_CHANCE)
+def test_trials_do_not_share_what_the_recording_does_not_hold(project, library, draw):
+    library.write_text("import uuid\nID = uuid.uuid4()")
+    run = project.record("drawn = None\nask('one')\nprint(ask('two'), drawn)")
+    project.edit("None", NEW_CHANCE[draw])
+    with tine.warm():
+        reruns = [run.fork(2).rerun() for _ in range(2)]
+    assert len({rerun.outcome.stdout for rerun in reruns}) == 2
+    assert reasons(reruns) == {"it draws a time or a random value that the recording does not hold"}
+
+
+def test_a_library_that_remembers_its_process_id(project):
+    run = project.record("""
+        import multiprocessing
+        worker = multiprocessing.Process()
+        ask("one")
+        print(ask("two"), worker.start(), worker.join())
+    """)
+    assert reasons(trials(project, run, 2, [{"model": "red"}])) == {"multiprocessing asks for its process id"}
+
+
+def test_holding_a_program_sends_it_no_signal(project):
+    run = project.record("""
+        import signal
+        ended = []
+        signal.signal(signal.SIGCHLD, lambda *_: ended.append("a child"))
+        print(ask("one"), ask("two"), ended)
+    """)
+    assert reasons(trials(project, run, 2, [{"model": "red"}])) == {""}
+
+
+@pytest.mark.parametrize("look", ["os.path.exists('rules/strict')", "bool(os.listdir('rules'))"])
+def test_a_file_that_appears_is_not_hidden(project, look):
+    (project / "rules").mkdir()
+    run = project.record(f"is_strict = {look}\nask('one')\nask('two')\nprint(is_strict)")
+    with tine.warm():
+        assert run.fork(2).rerun().receipt.afresh == ""
+        (project / "results.txt").touch()
+        assert run.fork(2).rerun().receipt.afresh == ""
+        (project / "rules/strict").touch()
+        assert run.fork(2).rerun().outcome.stdout == "True\n"
 
 
 def test_each_trial_has_its_own_edits(project):
@@ -221,7 +306,8 @@ OBSTACLES = {
     "it has set an alarm": "import signal\nsignal.alarm(500)",
     "it asks for its process id": "os.getpid()",
     "a debugger or a profiler watches it": "sys.setprofile(lambda *_: None)",
-    "it starts a worker process or calls exec": "import multiprocessing as m\n(p := m.Process()).start(), p.join()",
+    "multiprocessing asks for its process id": "import multiprocessing as m\n(p := m.Process()).start(), p.join()",
+    "it calls exec": "sys.argv[1:] or os.execv(sys.executable, [*sys.orig_argv, 'again'])",
 }
 
 
@@ -312,6 +398,32 @@ def test_cancelling_a_rerun_ends_only_its_own_copy(project):
         assert asyncio.run(cancel_one()).receipt.afresh == ""
 
 
+def test_cancelling_a_rerun_ends_the_children_of_its_copy(project):
+    run = project.record("""
+        import subprocess, tine
+        @tine.tool(read_only=True)
+        def search():
+            subprocess.run(["sh", "-c", "exec 3>../alive; echo >&3; exec sleep 100"])
+        ask("one")
+        if "red" in ask("two")[:3]:
+            search()
+    """)
+    os.mkfifo("../alive")
+
+    async def cancel():
+        task = asyncio.create_task(run.fork(2, model="red").arerun())
+        with open(os.open("../alive", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as alive:
+            while not (alive.read(1) or task.done()):
+                await asyncio.sleep(0.01)
+            assert not task.done()
+            task.cancel()
+            await asyncio.wait([task])
+            assert select.select([alive], [], [], 30)[0]  # It ends when the last process that has it open does.
+
+    with tine.warm():
+        asyncio.run(cancel())
+
+
 def test_no_fresh_process_follows_an_interrupted_prefix(project):
     run = project.record("pass\nask('one')\nask('two')")
     project.edit("pass", "raise KeyboardInterrupt")
@@ -350,10 +462,13 @@ FIRST_LOOKS = {
     "argument": "sys.argv[1] == 'b'",
     "imported arguments": "'b' in __import__('argparse').ArgumentParser().parse_known_args()[1]",
     "whole command": "'b' in sys.orig_argv",
+    "command in /proc": "open('/proc/self/cmdline').read().endswith('b\\0')",
+    "attributes of sys": "'b' in vars(sys)['argv']",
     "file": "os.path.exists('made/flag')",
     "listing": "'made' in os.listdir()",
     "clock": "__import__('time').time() > os.path.getmtime('between')",
 }
+UNWATCHED = ("command in /proc", "attributes of sys")
 
 
 @pytest.mark.parametrize("look", FIRST_LOOKS)
@@ -370,7 +485,9 @@ def test_a_change_that_only_the_second_run_meets(project, look):
     os.utime("between", (0, 0))
     runs.append(project.record(None, "b"))
     project.edit("pass", "post('/refund', {})")
-    assert gated(project, runs) == [SHARED, ("new-effect", FAILED[1])]
+    first, second = gated(project, runs)
+    assert (first[0], second[0]) == ("identical", "new-effect")
+    assert look in UNWATCHED or [first, second] == [SHARED, ("new-effect", FAILED[1])]
 
 
 @pytest.fixture
@@ -393,7 +510,31 @@ def test_what_a_library_reads_as_it_is_imported(project, library):
     unused = suite(project, "import shop\nask(f'{sys.argv[1]} {shop.chance.random()}')", "a", "b")
     assert gated(project, unused) == [SHARED] * 2
     shown = suite(project, "import shop\nask(f'{sys.argv[1]} {shop.ID}')", "a", "b")
-    assert gated(project, shown) == [SHARED, ("identical", FAILED[1])]
+    assert gated(project, shown) == [SHARED] * 2
+
+
+def test_a_change_that_depends_on_what_a_library_read_as_it_was_imported(project, library):
+    library.write_text("import uuid\nID = str(uuid.uuid4())")
+    runs = suite(project, "import shop\npass\nask('one')", "a", "b")
+    (second,) = [values for name, values in reads_of(runs[1]).items() if name[1] == "shop loading"]
+    project.edit("pass", f"if shop.ID.endswith('{second[0] % 16**12:012x}'): post('/refund', {{}})")
+    assert [class_ for class_, _ in gated(project, runs)] == ["identical", "new-effect"]
+
+
+def test_a_run_that_shows_when_logging_was_imported(project):
+    runs = suite(project, "import logging\nask(f'{logging._startTime}')", "a", "b")
+    assert gated(project, runs) == [SHARED, ("identical", FAILED[1])]
+
+
+def test_modules_are_ordinary_in_a_copy(project):
+    (project / "settings.py").touch()
+    code = "import settings, types\nask(str([sys.argv, type(settings) is types.ModuleType, hasattr(settings, 'argv')]))"
+    assert gated(project, suite(project, code, "a", "b")) == [SHARED] * 2
+
+
+def test_a_program_that_replaces_its_arguments(project):
+    code = "sys.argv = ['agent', 'x']\nask(f'{sys.argv} {sys.orig_argv[2:]}')"
+    assert gated(project, suite(project, code, "a", "b c")) == [SHARED] * 2
 
 
 def test_threads_begin_in_each_copy(project):
@@ -424,3 +565,29 @@ def test_an_exit_handler_that_changes_the_exit_code(project):
     runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
     project.edit("pass", "import atexit; sys.argv[1] == 'b' and atexit.register(os._exit, 3)")
     assert [class_ == "identical" for class_, _ in gated(project, runs)] == [True, False]
+
+
+def test_ctrl_c_ends_a_gate_and_all_its_processes(project):
+    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+    os.mkfifo("../alive")
+    project.edit("pass", "import ctypes, signal; ctypes.CDLL(None).open(b'../alive', os.O_RDONLY); signal.pause()")
+    command = ["tine", "gate", "--workers", "1", *(run.id for run in runs)]
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, process_group=0, preexec_fn=heeding) as gate:
+        try:
+            with open("../alive", "wb"):  # A copy has opened the other end.
+                os.killpg(gate.pid, signal.SIGINT)
+            assert gate.wait(60) == 130
+            with pytest.raises(ProcessLookupError):
+                os.killpg(gate.pid, 0)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(gate.pid, signal.SIGKILL)
+
+
+def test_a_run_that_times_out_in_a_copy_is_not_waited_for_again(project):
+    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+    project.edit("pass", "__import__('signal').pause()")
+    results = tine.gate(runs, timeout=2).results
+    assert {result.class_ for result in results} == {"error"}
+    assert FAILED[1] not in {result.afresh for result in results}

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tine.capture.boundary import Boundary, Function, Patch, where_present
-from tine.capture.reads import read, reader
+from tine.capture.reads import NEW_VALUE, read, reader
 from tine.engine import frames, lanes
 from tine.engine.session import current_recorded, current_unless_first_rules
 
@@ -107,6 +107,7 @@ def _urandom_for_uuids(original: Function) -> Function:
             value = read(f"{'uuid' if who == 'uuid' else 'name'} {size}", partial(fresh_bits, size))
             return original(size) if value is None else value.to_bytes(size)
         if (session := current_recorded()) and reader() == frames.OWN:
+            session.before_unshared(NEW_VALUE)
             remedy = "a replay draws other bytes; draw them in a @tine.tool if they may be stored"
             session.gap("secrets", "a read of secrets or os.urandom", remedy, hides_changes=False)
         return original(size)

@@ -7,6 +7,7 @@ from tine.engine import frames
 from tine.engine.session import current_answered
 
 LOADING = " loading"
+NEW_VALUE = "it draws a time or a random value that the recording does not hold"
 
 # These read on behalf of whoever called them, as in `Field(default_factory=uuid4)`.
 _LOOK_THROUGH = ("uuid", "random", "secrets", "pydantic", "pydantic_core", "dataclasses", "timeit")

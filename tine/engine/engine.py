@@ -120,7 +120,7 @@ class Engine:
         self.on_going_live: list[tuple[Callable[[], None], Callable[[], None]]] = []  # Each is a check and a change.
         self.before_next_step: list[Callable[[], None]] = []
         self.around_steps: list[Callable[[], None]] = []
-        self.before_second_process: Callable[[], None] = lambda: None  # A worker or an `exec` is about to follow.
+        self.before_unshared: Callable[[str], None] = lambda what: None  # Copies of this process cannot share that.
         self.debugger: Debugger | None = None
         self._open_calls: set[Live] = set()
         self._parts: dict[type, Any] = {}

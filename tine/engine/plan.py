@@ -11,6 +11,8 @@ from tine.objects.ids import Id
 from tine.objects.model import Declared
 from tine.objects.reads import QueueName
 
+LOOKED_AT = "looked-at"  # A template lists in this scratch file the real paths on which its state may rest.
+
 
 class Worker(Value, frozen=True):
     """The place in a run of a worker process, or of one of its jobs."""

@@ -53,16 +53,15 @@ class RecordedReads:
         for name in taken.keys() & self._unclaimed.keys():
             self._unclaimed[name] = deque(list(self._unclaimed[name])[len(taken[name]) :])
 
-    def pass_over(self, name: QueueName, count: int) -> list[int]:
-        """Take and return as many values as were read before this run was taken up."""
+    def pass_over(self, name: QueueName, count: int) -> None:
+        """Take as many values as were read before this run was taken up."""
         queue = self.queue(name)
-        values = [queue.recorded.popleft() for _ in range(min(count, len(queue.recorded)))]
-        queue.last = values[-1] if values else None
-        return values
+        for _ in range(min(count, len(queue.recorded))):
+            queue.last = queue.recorded.popleft()
 
-    def has_run_out_of_timers(self) -> bool:
-        """Return whether the program's own code has begun to get the real value of a timer."""
-        return any(queue.dry and not name[1] and name[2].startswith("timer") for name, queue in self._queues.items())
+    def run_dry(self) -> list[QueueName]:
+        """Return the queues that have begun to give real values."""
+        return [name for name, queue in self._queues.items() if queue.dry]
 
     def take_all(self, name: QueueName) -> list[int]:
         """Return a whole recorded queue, which is then empty."""

@@ -123,6 +123,10 @@ class Session:
         self.credentials.hide(secret)
         return secret
 
+    def before_unshared(self, what: str) -> None:
+        """Say that the program is about to do something that each copy of its process would have to do for itself."""
+        self._engine.before_unshared(what)
+
     def is_read_only(self, name: str, request: Request) -> bool:
         """Return whether the user has said, with `--read-only`, that a call is no effect."""
         return first_match(self._engine.plan.read_only, name, request) is not None

@@ -231,6 +231,9 @@ class Scheduler:
         pool = ThreadPoolExecutor(self._workers, initializer=partial(awaited.set, awaited.get()))
         try:
             return list(pool.map(counted, items))
+        except KeyboardInterrupt:
+            self._templates.is_interrupted = True
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
 

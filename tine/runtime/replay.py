@@ -102,7 +102,8 @@ class Replayer:
         with self._executed(plan, None, output, templates) as builder:
             stop = builder.stopped or self._judge_ending(plan, builder)
             # What a library read as it was imported came from another run, and must not be what fails this one.
-            if templates and (stop or HOUSEKEEPING_DIFFERS in builder.uncompared):
+            fails = stop.cause != "time-out" if stop else HOUSEKEEPING_DIFFERS in builder.uncompared
+            if templates and fails:
                 raise NoCopyError("a run that does not pass in a copy is replayed again")
             return self._attempt(plan, builder, stop)
 
@@ -181,6 +182,8 @@ class Replayer:
     def _executed(
         self, plan: Plan, name: str | None, output: Stream, templates: Templates | None = None
     ) -> Iterator[RunBuilder]:
+        if self._templates and self._templates.is_interrupted:
+            raise RefusedError("the experiment was interrupted", "run it again")
         manifest, source, resumes = self._base.manifest, self._source, plan.mode == "resume"
         # A stranger's word that a POST only reads would let a rerun perform it.
         declared = manifest.read_only if self._is_local or plan.mode == "replay" else ()

@@ -34,7 +34,7 @@ def follow_exec(engine: Engine, hash_seed: int | None) -> None:
             lane = lanes.current()
             if not (lane and lane.is_recorded and lane.owner is engine) or isinstance(path, int):
                 return original(path, arguments, *env, **options)
-            engine.before_second_process()
+            engine.before_unshared("it calls exec")
             with lanes.suppress_capture():
                 os.stat(path)  # `execvp` tries each folder of PATH, and to miss is no attempt.
                 is_followed = _can_hand_over(engine) and _starts_this_python(os.fsdecode(path), arguments)

@@ -102,7 +102,7 @@ def _place(function: Any) -> Worker | None:
         return None
     if not (lane.is_recorded and engine.plan.scratch):
         return None
-    engine.before_second_process()
+    engine.before_unshared("it starts a worker process")
     with engine.locked():
         engine.siblings.started_by(lane)
         spawned = lane.spawn(function)

@@ -64,6 +64,7 @@ class FileSystem:
         self.carried = CarriedFiles(engine, self.name)
         self.immovable = ""  # Why the scratch folder must stay where it is, once something else knows a path in it.
         self.on_undecided: Callable[[], None] | None = None  # It comes before a look at what differs between runs.
+        self.looked_at: dict[str, bool] | None = None  # A template notes each real path here, and if it was listed.
         self._scratch: set[str] = set()
         self._appended: Counter[str] = Counter()  # The bytes so far, by name.
 
@@ -90,7 +91,7 @@ class FileSystem:
 
     def move(self) -> None:
         """In a copy of a template, go on with the copy of its scratch folder."""
-        self.scratch_folder = self._engine.plan.scratch
+        self.scratch_folder, self.looked_at = self._engine.plan.scratch, None
 
     def add_scratch(self, path: str, is_new: bool = False) -> None:
         """Mark a temporary file or a log, whose changes are no steps. With `is_new` it must not exist yet."""

@@ -175,7 +175,11 @@ class OverlayFiles(FileSystem):
         super().add_scratch(path)
 
     def for_reading(self, path: str) -> str:
-        return self._root + self._resolved(path) if self._owns(path) else path
+        if self._owns(path):
+            return self._root + self._resolved(path)
+        if self.looked_at is not None:
+            self.looked_at.setdefault(path, False)
+        return path
 
     def for_writing(self, path: str) -> str:
         return self._claim(path, keep_content=True)
@@ -258,7 +262,9 @@ class OverlayFiles(FileSystem):
     def listing(self, folder: str) -> list[str] | None:
         folder = self._real_folder(folder)
         # A search for installed packages lists the program's folder too, and heeds no other names.
-        self._before_seeing(folder, and_below=bool(self.on_undecided) and frames.caller() not in _PACKAGE_FINDERS)
+        if self.looked_at is not None and frames.caller() not in _PACKAGE_FINDERS:
+            self.looked_at[folder] = True
+            self._before_seeing(folder, and_below=True)
         return self._names(folder) if folder in self._owned or self._owns(folder) else None
 
     def restore_made(self, count: int, is_wanted: Callable[[str], bool] = bool) -> None:

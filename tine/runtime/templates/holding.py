@@ -1,11 +1,12 @@
 """Runs inside a template. It holds the program, makes copies when the launcher asks, and sends each on its way.
 
-The launcher writes a line: the scratch folder of a new copy, or the id of one that has ended. The answer is a number:
-the id of the copy, or its exit code.
+The launcher writes a line, and is answered with a number. After "copy" and a scratch folder, that is the id of a new
+copy. "lead" does the same, and gives the copy a process group. After "reap" and such an id, it is the exit code.
 """
 
 import atexit
 import gc
+import json
 import os
 import signal
 import time
@@ -18,14 +19,16 @@ import msgspec
 
 from tine import descriptors, sandbox
 from tine.capture import clock, randomness, stdio
-from tine.engine import waiting
+from tine.capture.reads import NEW_VALUE
+from tine.engine import frames, waiting
 from tine.engine.engine import Engine
 from tine.engine.events import Stopped, append_event
-from tine.engine.plan import Plan
+from tine.engine.plan import LOOKED_AT, Plan
 from tine.engine.session import Session
+from tine.objects.reads import QueueName
 from tine.runtime.templates.process import ObstacleError, Process, fork
 from tine.runtime.templates.stand_in import StandIn
-from tine.runtime.templates.tripwires import Tripwires
+from tine.runtime.templates.tripwires import Tripwires, is_housekeeping
 from tine.store.database import Database
 from tine.store.journal import JournalFile
 
@@ -50,21 +53,23 @@ class Holder:
 
     def watch(self, command: Sequence[str]) -> None:
         """Hold the program once it gets to where its executions part."""
-        if not self._alike:
+        Session(self._engine.main).files.looked_at = {}
+        self._engine.before_unshared = self._before_unshared
+        if self._alike:
+            self._tripwires = Tripwires(self._engine, self._alike, command, self._hold, self._refuse)
+        else:
             self._engine.playback.at_fork_point = self._hold
-            self._engine.before_second_process = self._refuse_second_process
-            return
-        self._engine.before_second_process = self._hold
-        try:
-            self._tripwires = Tripwires(self._engine, self._alike, command, self._hold)
-        except ObstacleError as obstacle:
-            give_up(self._journal, str(obstacle))
 
-    def _refuse_second_process(self) -> None:
-        """Nothing would hold that one, and it could go live."""
-        if not self._has_held:
-            with self._engine.locked():
-                give_up(self._journal, "it starts a worker process or calls exec")
+    def _before_unshared(self, what: str) -> None:
+        """Several runs may part anywhere. Trials would each run the rest of the prefix, and nobody would know why."""
+        if self._alike:
+            self._hold()
+        elif not self._has_held:
+            self._refuse(what)
+
+    def _refuse(self, why: str) -> NoReturn:
+        with self._engine.locked():
+            give_up(self._journal, why)
 
     def _hold(self) -> None:
         """Only a copy returns from this. Nothing of the program runs meanwhile: no handler, and no finalizer."""
@@ -73,11 +78,14 @@ class Holder:
         with self._engine.locked():
             self._has_held, since, collects = True, _monotonic(), gc.isenabled()
             gc.disable()
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # Coming to rest takes a child.
             try:
                 process = self._come_to_rest()
-                mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 self._stand_in.leave()
                 scratch = self._serve()
+            except KeyboardInterrupt:
+                _exit(128 + signal.SIGINT)
             except BaseException as error:
                 give_up(self._journal, str(error) if isinstance(error, ObstacleError) else repr(error))
             try:
@@ -99,27 +107,32 @@ class Holder:
         engine = self._engine
         if self._tripwires:
             self._tripwires.remove()
-        if why := Session(engine.main).files.immovable:
-            raise ObstacleError(why)
-        if engine.reads.has_run_out_of_timers():
-            raise ObstacleError("it reads a timer more often than the recording did")
+        files = Session(engine.main).files
+        if files.immovable:
+            raise ObstacleError(files.immovable)
+        if any(map(_would_differ, engine.reads.run_dry())):
+            raise ObstacleError(NEW_VALUE)
+        Path(engine.plan.scratch, LOOKED_AT).write_text(json.dumps(files.looked_at))
         engine.recorder.flush()
         sandbox.stop_broker()
         Database.close_all()
-        process = Process(engine.plan.scratch)
-        if self._tripwires:
-            self._tripwires.find_seeded(process.generators)
-        return process
+        return Process(engine.plan.scratch)
 
     def _serve(self) -> str:
         """Answer the launcher until it hangs up. In a copy, return its scratch folder."""
         _write(self._channel, b"0\n")
         with open(self._channel, "rb", closefd=False) as requests:
             for request in map(os.fsdecode, requests):
-                if request.strip().isdecimal():
-                    answer = os.waitstatus_to_exitcode(os.waitpid(int(request), 0)[1])
-                elif (answer := fork()) == 0:
-                    return request.removesuffix("\n")
+                verb, _, argument = request.removesuffix("\n").partition(" ")
+                if verb == "reap":
+                    answer = os.waitstatus_to_exitcode(os.waitpid(int(argument), 0)[1])
+                else:
+                    answer = fork()
+                    if verb == "lead":  # Both do this, since either may be the first to go on.
+                        with suppress(OSError):
+                            os.setpgid(answer, 0)
+                    if answer == 0:
+                        return argument
                 _write(self._channel, b"%d\n" % answer)
         _exit(0)
 
@@ -148,6 +161,14 @@ class Holder:
         gc.freeze()
         if not self._alike and self._engine.playback.base.outcome.exit_code == 0 and stdio.ends_well():
             _exit(0)
+
+
+def _would_differ(name: QueueName) -> bool:
+    """Return whether fresh processes could be told apart by the real values of this queue."""
+    _, reader, kind = name
+    if kind.startswith(("file ", "terminal")) or is_housekeeping(name):
+        return False
+    return reader == frames.OWN or not kind.startswith(("clock", "date", "timer"))
 
 
 def give_up(journal: JournalFile, why: str) -> NoReturn:

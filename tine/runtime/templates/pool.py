@@ -57,6 +57,7 @@ class Templates:
 
     def __init__(self, *, for_any_rerun: bool = False) -> None:
         self._for_any_rerun = for_any_rerun
+        self.is_interrupted = False  # Ctrl-C has ended the programs, and no other must take their place.
         self._lock = threading.Lock()
         self._reruns: Counter[Id] = Counter()
         self._groups: dict[Id, _Group] = {}

@@ -8,7 +8,6 @@ import _socket
 import ctypes
 import gc
 import os
-import random
 import select
 import signal
 import stat
@@ -21,7 +20,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tine import descriptors
-from tine.capture import sources
 from tine.engine.files.base import is_within
 from tine.runtime.templates.stand_in import note_task
 
@@ -57,12 +55,11 @@ class Process:
     def __init__(self, scratch: str) -> None:
         self._scratch = os.path.realpath(scratch)
         _check_program()
-        threads, pools, thread_locals, loops, self.generators = _instances(
+        threads, pools, thread_locals, loops = _instances(
             (threading.__name__, "Thread"),
             ("concurrent.futures.thread", "ThreadPoolExecutor"),
             ("_thread", "_local"),
             ("asyncio.selector_events", "BaseSelectorEventLoop"),
-            (random.__name__, "Random"),
         )
         _end_idle_workers(pools, thread_locals)
         _check_alone(threads)
@@ -119,8 +116,6 @@ def _check_program() -> None:
         raise ObstacleError("a debugger or a profiler watches it")
     if "gevent" in sys.modules or "eventlet" in sys.modules:
         raise ObstacleError("it has green threads")
-    if sources.mentions("getpid"):
-        raise ObstacleError("it asks for its process id")
     if any(signal.getitimer(timer)[0] for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)):
         raise ObstacleError("it has set an alarm")
     with suppress(ChildProcessError):

@@ -1,16 +1,18 @@
 """The launcher's hold on one template, and on its copies."""
 
 import ctypes
+import json
 import os
 import select
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import cache
@@ -20,7 +22,7 @@ from msgspec.structs import replace
 
 from tine.engine import frames
 from tine.engine.builder import RunBuilder
-from tine.engine.plan import Alike, Holding, Plan
+from tine.engine.plan import LOOKED_AT, Alike, Holding, Plan
 from tine.errors import RefusedError
 from tine.objects.model import Manifest
 from tine.runtime import cancellation, environment, launcher
@@ -30,7 +32,7 @@ from tine.store.journal import JournalFile
 from tine.store.store import Store
 
 _PIDFD_OPEN = 434  # This is the same on every architecture.
-_ENDING_SECONDS = 1
+_ENDING_SECONDS = 10
 _INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
 
 
@@ -46,7 +48,7 @@ class Template:
     """Making one runs the program until it is held. `stdin` is its recorded input."""
 
     def __init__(self, plan: Plan, launch: Launch, stdin: bytes, alike: Alike | None) -> None:
-        self._lock, self._folder = threading.Lock(), str(launch.folder)
+        self._lock = threading.Lock()
         with ExitStack() as stack:
             self._scratch = stack.enter_context(launcher.scratch_folder())
             if plan.mode == "rerun":  # It writes objects that the runs of its copies will name.
@@ -69,12 +71,13 @@ class Template:
             self._await_holding(process, plan.timeout, journal)
             self._seconds = time.monotonic() - began
             self._frames, self._manifest = list(journal.frames()), RunBuilder(journal).manifest
-            self._inputs = _inputs(self._manifest, self._folder)
+            self._paths = self._take_paths(str(launch.folder))
+            self._inputs = _inputs(self._manifest, self._paths)
             self.close = stack.pop_all().close
 
     def is_out_of_date(self) -> bool:
-        """Return whether the code, a file that it has read, or the installed packages have changed since."""
-        return _inputs(self._manifest, self._folder) != self._inputs
+        """Return whether the code, a path that it has looked at, or the installed packages have changed since."""
+        return _inputs(self._manifest, self._paths) != self._inputs
 
     def execute(self, plan: Plan, launch: Launch, journal: JournalFile) -> RunBuilder:
         """Run a copy to its end."""
@@ -83,7 +86,7 @@ class Template:
             shutil.copytree(self._scratch, plan.scratch, symlinks=True, ignore=self._own_files, dirs_exist_ok=True)
             plant(plan, launch.command, {}, None)
             journal.extend(self._frames)
-            copy = _Copy(self, self.ask(plan.scratch))
+            copy = _Copy(self, plan.scratch)
         except OSError as error:
             raise NoCopyError(f"its process could not be copied: {error}") from None
         try:
@@ -118,6 +121,14 @@ class Template:
                 raise NoCopyError(stop.reason, is_of_program=True)
             raise NoCopyError(f"it {'diverges' if stop else 'ends'} before the point at which it would be copied")
 
+    def _take_paths(self, folder: str) -> dict[str, bool]:
+        """Return each path that the program has used so far, and whether it has listed it."""
+        file = Path(self._scratch, LOOKED_AT)
+        looked_at = {path: listed for path, listed in json.loads(file.read_text()).items() if _is_input(path)}
+        file.unlink()
+        read = (frames.absolute(name, folder) for name in self._manifest.code | self._manifest.files)
+        return dict.fromkeys(read, False) | looked_at
+
     def _own_files(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if name.endswith(".journal")] if folder == self._scratch else []
 
@@ -125,8 +136,9 @@ class Template:
 class _Copy:
     """A process that its template must reap. Until the template is asked to, no other process can get its id."""
 
-    def __init__(self, template: Template, pid: int) -> None:
-        self._template, self.pid = template, pid
+    def __init__(self, template: Template, scratch: str) -> None:
+        self._template, self._leads = template, bool(cancellation.CURRENT.get())  # Its children are cancelled too.
+        self.pid = template.ask(f"{'lead' if self._leads else 'copy'} {scratch}")
         self._descriptor: int | None = None
         self._code: int | None = None
 
@@ -140,7 +152,7 @@ class _Copy:
                     raise subprocess.TimeoutExpired("", timeout or 0)
             self._code = -signal.SIGKILL
             with suppress(OSError):
-                self._code = self._template.ask(str(self.pid))
+                self._code = self._template.ask(f"reap {self.pid}")
         return self._code
 
     def send_signal(self, number: int, /) -> None:
@@ -149,7 +161,9 @@ class _Copy:
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+        if self._code is None:
+            with suppress(ProcessLookupError):
+                (os.killpg if self._leads else os.kill)(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -179,11 +193,17 @@ def _on_cancellation(end: Callable[[], object]) -> None:
         awaited.add(end)
 
 
-def _inputs(manifest: Manifest, folder: str) -> list[object]:
-    def state(name: str) -> object:
-        with suppress(OSError):
-            found = os.stat(frames.absolute(name, folder))
+def _is_input(path: str) -> bool:
+    return frames.is_own_file(path) and not path.startswith(("/proc/", "/sys/", "/dev/"))
+
+
+def _inputs(manifest: Manifest, paths: Mapping[str, bool]) -> list[object]:
+    def state(path: str, is_listed: bool) -> object:
+        with suppress(OSError, ValueError):
+            found = os.stat(path)
+            if stat.S_ISDIR(found.st_mode) and not is_listed:
+                return found.st_ino
             return found.st_ino, found.st_size, found.st_ctime_ns
         return None
 
-    return [*map(state, manifest.code | manifest.files), environment.installed(manifest)]
+    return [*map(state, paths, paths.values()), environment.installed(manifest)]

@@ -3,49 +3,62 @@
 Its engine plays back one of those runs. Any look at that record holds the process first, unless all the runs would
 give the same answer. So does a look at arguments or at a file that differs between them.
 
-There is one exception. The times, ids and random numbers that a library reads while it is imported differ in every
-recording, and are housekeeping: all copies have those of the one run.
+There is one exception. Some well-known libraries read times, ids and random numbers for their own logs and traces while
+they are imported. Those differ in every recording, and all copies have the ones of one run.
 """
 
 import dis
-import random
+import os
 import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from types import FrameType, ModuleType
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
+from tine.capture.boundary import Function, Patch, apply
 from tine.capture.reads import LOADING
 from tine.engine.engine import Engine
 from tine.engine.plan import Alike
 from tine.engine.reads import RecordedReads
 from tine.engine.session import Session
 from tine.objects.reads import QueueName
-from tine.runtime.templates.process import ObstacleError
 
 _OF_THE_RECORD = ("playback", "matcher", "sleeps", "recorded", "reads")
 _ARGUMENTS = ("argv", "orig_argv")
 _THREAD_STARTERS = ("_start_new_thread", "_start_joinable_thread")
 _TEST = re.compile(r"POP_JUMP_\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
+_WELL_KNOWN = ("logging", "tempfile", "aiohttp", "dateutil", "langsmith", "litellm", "opentelemetry", "rich")
+
+
+def is_housekeeping(name: QueueName) -> bool:
+    """What any other library reads as it is imported may decide what the program does."""
+    return name[1].endswith(LOADING) and name[1].removesuffix(LOADING) in _WELL_KNOWN
 
 
 class Tripwires:
-    def __init__(self, engine: Engine, alike: Alike, command: Sequence[str], hold: Callable[[], None]) -> None:
-        self._engine, self._hold = engine, hold
+    """`refuse` ends the template or its copy, for the reason that it is given."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        alike: Alike,
+        command: Sequence[str],
+        hold: Callable[[], None],
+        refuse: Callable[[str], NoReturn],
+    ) -> None:
+        self._engine, self._hold, self._refuse = engine, hold, refuse
         self._real = {name: getattr(engine, name) for name in _OF_THE_RECORD}
         self._reads: RecordedReads = engine.reads
         self._same_reads = Counter(dict(alike.reads))
         self._taken: Counter[QueueName] = Counter()
-        self._seeds: dict[tuple[QueueName, int], int] = {}
-        self._seeded: dict[tuple[QueueName, int], random.Random] = {}
         self._shared_words = alike.words
         self._own_words = len(command) - alike.words if alike.words else 0
         if self._own_words and sys.argv[1:][-self._own_words :] != command[alike.words :]:
-            raise ObstacleError("the commands of the runs differ in more than the program's arguments")
+            refuse("the commands of the runs differ in more than the program's arguments")
         shared = {name: getattr(engine.recorded, name) for name in alike.fields}
         known: dict[str, dict[str, Any]] = {"recorded": shared, "reads": {"read": self._read}}
         for name in _OF_THE_RECORD:
@@ -54,29 +67,26 @@ class Tripwires:
         self._starters = {name: vars(threading)[name] for name in _THREAD_STARTERS if name in vars(threading)}
         for name in self._starters:
             setattr(threading, name, partial(self._start_thread, name))
-        if alike.words:
-            sys.__class__ = type("module", (ModuleType,), {name: self._argument_list(name) for name in _ARGUMENTS})
+        # Giving `sys` another class would not do: each module that is imported gets the class of that one.
+        self._arguments: dict[str, list[str]] = {name: vars(sys).pop(name) for name in _ARGUMENTS if alike.words}
+        if self._arguments:
+            vars(sys)["__getattr__"] = self._missing_in_sys
+            apply([Patch(os, "open", self._unless_of_the_command)])
 
     def remove(self) -> None:
-        sys.__class__ = ModuleType
+        if self._arguments:
+            del vars(sys)["__getattr__"]
+        for name, words in self._arguments.items():
+            vars(sys).setdefault(name, words)  # The program may have put another list there.
         vars(threading).update(self._starters)
         vars(self._engine).update(self._real)
         Session(self._engine.main).files.on_undecided = None
 
-    def find_seeded(self, generators: Collection[random.Random]) -> None:
-        """A generator that a library has made and not yet used can still get each run's own seed."""
-        places = {random.Random(seed).getstate(): place for place, seed in self._seeds.items()}
-        for generator in generators if places else ():
-            if place := places.get(random.Random.getstate(generator)):
-                self._seeded[place] = generator
-
     def catch_up(self, command: Sequence[str]) -> None:
         """In a copy, whose engine now plays back its own run, pass over what the template has observed for it."""
         for name, count in self._taken.items():
-            for n, value in enumerate(self._engine.reads.pass_over(name, count)):
-                if generator := self._seeded.get((name, n)):
-                    random.Random.seed(generator, value)
-        for words in (sys.argv, sys.orig_argv) if self._shared_words else ():
+            self._engine.reads.pass_over(name, count)
+        for words in self._arguments.values():
             words[len(words) - self._own_words :] = command[self._shared_words :]
 
     def _tripping(self, name: str) -> Callable[[], Any]:
@@ -92,28 +102,28 @@ class Tripwires:
         return self._starters[name](*arguments, **options)
 
     def _read(self, name: QueueName, real: Callable[[], int]) -> int:
-        _, reader, kind = name
-        is_housekeeping = reader.endswith(LOADING) and not kind.startswith("seed ")  # numpy's is for the program.
-        if not (is_housekeeping or self._taken[name] < self._same_reads[name]):
+        if not (is_housekeeping(name) or self._taken[name] < self._same_reads[name]):
             self._hold()
             return self._engine.reads.read(name, real)
-        value = self._reads.read(name, real)
-        if kind == "seed":
-            self._seeds[name, self._taken[name]] = value
         self._taken[name] += 1
-        return value
+        return self._reads.read(name, real)
 
-    def _argument_list(self, name: str) -> property:
-        def get(module: ModuleType) -> Any:
-            if not _uses_only_first_word(sys._getframe(1), name):
-                self._hold()
-            return vars(module)[name]
+    def _unless_of_the_command(self, original: Function) -> Function:
+        """The kernel tells every copy the command of the template."""
 
-        def set_(module: ModuleType, value: Any) -> None:
+        def open_(path: Any, *arguments: Any, **options: Any) -> Any:
+            if isinstance(path, str | bytes | os.PathLike) and os.fsdecode(path).endswith("/cmdline"):
+                self._refuse("it reads its command from /proc")
+            return original(path, *arguments, **options)
+
+        return open_
+
+    def _missing_in_sys(self, name: str) -> list[str]:
+        if name not in self._arguments:
+            raise AttributeError(f"module 'sys' has no attribute {name!r}", name=name, obj=sys)
+        if not _uses_only_first_word(sys._getframe(1), name):
             self._hold()
-            vars(module)[name] = value
-
-        return property(get, set_)
+        return self._arguments[name]
 
 
 def _uses_only_first_word(frame: FrameType, name: str) -> bool:
