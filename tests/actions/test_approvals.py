@@ -61,6 +61,7 @@ def test_a_fork_keeps_an_approval_only_for_the_same_action(project, stage, desk)
     assert same.status == "complete" and same.outcome.stdout == run.outcome.stdout
     changed = run.fork(1, result=[900]).rerun(allow_effects=["/pay"])
     assert changed.status == "paused" and [hit.path for hit in stage.hits if hit.kind != "model"] == []
+    assert tine.evaluate(run, 1, {"result": [900]}).results[0].outcome.startswith("paused, ")
     asked = run.fork(1, result=[900]).rerun(allow_effects=["approval of *"])
     assert asked.outcome.stdout == "True {'paid': 900}\n"
     assert [hit.path for hit in stage.hits if hit.kind != "model"] == ["/ask-sam"]

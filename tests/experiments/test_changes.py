@@ -127,6 +127,15 @@ def test_a_fix_in_the_code_passes_a_gate_unless_it_crashes(project, run):
     assert not tine.gate(run).ok and not tine.evaluate(run).ok
 
 
+def test_a_gate_and_an_eval_find_the_wanted_outcome_in_what_is_printed(project):
+    run = project.record("ask('May I return it?')\nprint('refused')")
+    for wanted, direction in (("refunded", "improved"), ("refused", "regressed"), ("sold", None)):
+        project.write("ask('May I return it?')\nprint('refunded')")
+        run.label(outcome=wanted)
+        assert [each(run).results[0].direction for each in (tine.gate, tine.evaluate)] == [direction] * 2
+        assert tine.gate(run).ok == tine.evaluate(run).ok == (direction != "regressed")
+
+
 def test_an_improvement_excuses_no_other_amount(run):
     scorer = tine.Assertion('"tenfold" in models')
     assert tine.evaluate(run, edits={"model": "tenfold"}, scorer=scorer).results[0].direction == "improved"

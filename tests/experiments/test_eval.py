@@ -94,6 +94,17 @@ def test_a_run_without_that_step_is_ineligible(project, golden):
     assert classes(tine.evaluate(golden[0], 9)) == ["ineligible"]
 
 
+def test_two_shares_differ_by_one_at_most(project):
+    agent = tine.Agent("gpt-4o", tools=TOOLS, app="shop")
+    runs = [agent.run(f"Request {n}").run for n in range(2)]
+
+    def passes(run):
+        return run.parent == runs[0].id and run.steps[-1].name == "other"
+
+    found = tine.ab(runs, 6, a="gpt-4o", b="other", scorer=passes).differences["score"]
+    assert (found.low, found.value, found.high) == (-1, 0.5, 1)
+
+
 def test_ab_counts_runs_and_not_trials(project):
     agent = tine.Agent("gpt-4o", tools=TOOLS, app="shop")
     runs = [agent.run(f"Request {n}").run for n in range(7)]

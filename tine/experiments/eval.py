@@ -1,7 +1,7 @@
 """Eval and A/B. Each serves many runs up to their fork points, and scores what happens from there on."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal, Unpack
 
@@ -162,7 +162,7 @@ def ab(
         losses=losses,
         ties=len(pairs["score"]) - wins - losses,
         win_share=statistics.wilson(wins, wins + losses),
-        differences={name: statistics.mean([y - x for x, y in found]) for name, found in pairs.items()},
+        differences={name: _difference(found, of_scores=name == "score") for name, found in pairs.items()},
         p_value=p_value,
         verdict=verdict,
         spent=scheduler.spent,
@@ -191,6 +191,15 @@ def _pairs(
 
     means = zip(*(map(mean, _grouped(side, trials)) for side in sides), strict=True)
     return [(x, y) for x, y in means if x is not None and y is not None]
+
+
+def _difference(pairs: Sequence[tuple[float, float]], *, of_scores: bool) -> Interval | None:
+    """Student's t knows no bounds, and two shares differ by 1 at most."""
+    found = statistics.mean([y - x for x, y in pairs])
+    are_shares = of_scores and all(0 <= score <= 1 for pair in pairs for score in pair)
+    if not (are_shares and found) or found.low is None or found.high is None:
+        return found
+    return replace(found, low=max(-1.0, found.low), high=min(1.0, found.high))
 
 
 def _named_scores(results: Sequence[Result], trials: int) -> dict[str, Interval | None]:

@@ -12,8 +12,8 @@ from tine.engine.effect_changes import ENDING, Difference
 from tine.errors import InputError, RefusedError, TimedOutError, TineError
 from tine.experiments.changes import OUTCOME, marked
 from tine.experiments.scheduler import ExperimentOptions, Scheduler
-from tine.experiments.scorecard import WANTED, Direction, direction_of, labels_of
-from tine.experiments.scoring import FAILING, ResultClass, canonical, checked_classes, effects
+from tine.experiments.scorecard import Direction, direction_of_replay
+from tine.experiments.scoring import FAILING, ResultClass, checked_classes, effects
 from tine.experiments.trials import (
     Case,
     Given,
@@ -90,7 +90,10 @@ def gate(
             return Result(case.name, None, "error", case.problem)
         result = scheduler.run_job(_replay, case.run, scheduler.options).unscored(case.name, case.run)
         changes = marked(result.divergence.changes, scheduler.may_vary) if result.divergence else []
-        return replace(result, changes=changes, direction=_direction(case.run, result))
+        direction = _direction(case.run, result)
+        is_flip = direction == "regressed" and result.class_ == "same-outcome"  # The outcome is what it prints.
+        class_ = "outcome-flip" if is_flip else result.class_
+        return replace(result, class_=class_, changes=changes, direction=direction)
 
     with Scheduler(**options) as scheduler:
         suite = cases(runs, scheduler.repo)
@@ -101,16 +104,8 @@ def gate(
 
 def _direction(run: Run, result: Result) -> Direction | None:
     """A replay shows an outcome only if every step matched."""
-    ending, labels = result.divergence.ending if result.divergence else {}, labels_of(run)
-    if WANTED not in labels or not (ending or result.class_ in ("identical", "same-outcome")):
-        return None
-    part = "result" if run.outcome.label is None and "label" not in ending else "label"
-    was, now = ending.get(part, [getattr(run.outcome, part)] * 2)
-    was_right, is_right = (canonical(each) == canonical(labels[WANTED]) for each in (was, now))
-    if part == "result" and not (was_right or is_right):
-        return None
-    crashes = bool(ending.get("exit_code", (0, 0))[1] or ending.get("exception", (None, None))[1])
-    return direction_of(was_right, is_right and not crashes)
+    ending = result.divergence.ending if result.divergence else {}
+    return direction_of_replay(run, ending) if ending or result.class_ in ("identical", "same-outcome") else None
 
 
 def _replay(run: Run, options: TrialOptions) -> TrialOutput:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
@@ -11,18 +11,21 @@ from typing import Any, Literal
 from tine.api import Run
 from tine.errors import InputError
 from tine.experiments.budget import SharedBudget
-from tine.experiments.scoring import Assertion, Judge, Scorer, canonical, decision, default_outcome, effects, score
+from tine.experiments.scoring import (
+    Assertion,
+    Judge,
+    Scorer,
+    canonical,
+    decision,
+    default_outcome,
+    effects,
+    score,
+    undeclared_outcome,
+)
 from tine.store.notes import notes_of
 
 Direction = Literal["improved", "regressed", "unchanged"]
 WANTED = "outcome"  # The label of this name says what a run should have come to.
-
-# A run that declares no outcome may show the wanted one in any of these.
-_UNDECLARED: tuple[Callable[[Run], Any], ...] = (
-    default_outcome,
-    lambda run: run.result,
-    lambda run: run.outcome.stdout.strip(),
-)
 
 
 @dataclass(frozen=True)
@@ -184,16 +187,41 @@ def _summary(turns: Sequence[Run]) -> str:
 def _by_label(original: Run, rerun: Run, labels: Mapping[str, Any], plain: Mark, decided_at: int) -> Mark:
     if WANTED not in labels:
         return plain
-    wanted, pairs = canonical(labels[WANTED]), [(plain.was, plain.now)]
     is_declared = not decided_at and (original.outcome.label, rerun.outcome.label) != (None, None)
+    crashes = is_declared and bool(rerun.outcome.exit_code and not original.outcome.exit_code)
+    pairs: Iterable[tuple[Any, Any]] = [(plain.was, plain.now)]
     if not (is_declared or decided_at):
-        pairs = [(read(original), read(rerun)) for read in _UNDECLARED]
+        pairs = zip(_signs(original, {}), _signs(rerun, {}), strict=True)
+    return _held_to(labels[WANTED], pairs, is_declared=is_declared, crashes=crashes) or plain
+
+
+def direction_of_replay(run: Run, ending: Mapping[str, tuple[Any, Any]]) -> Direction | None:
+    """Hold a replay to the run's label. Every step has matched, and `ending` has the parts that then differed."""
+    labels, now = labels_of(run), {part: new for part, (_, new) in ending.items()}
+    if WANTED not in labels:
+        return None
+    declared = run.outcome.label, now.get("label", run.outcome.label)
+    is_declared, crashes = declared != (None, None), bool(now.get("exit_code") or now.get("exception"))
+    pairs = [declared] if is_declared else zip(_signs(run, {}), _signs(run, now), strict=True)
+    mark = _held_to(labels[WANTED], pairs, is_declared=is_declared, crashes=crashes)
+    return mark.direction if mark else None
+
+
+def _signs(run: Run, instead: Mapping[str, Any]) -> Iterator[Any]:
+    """A run that declares no outcome may show the wanted one in any of these. `instead` replaces parts of its end."""
+    yield undeclared_outcome(run, instead.get("exit_code", run.outcome.exit_code))
+    yield instead.get("result", run.result)
+    yield instead.get("stdout", run.outcome.stdout).strip()
+
+
+def _held_to(wanted: Any, pairs: Iterable[tuple[Any, Any]], *, is_declared: bool, crashes: bool) -> Mark | None:
+    """Mark the declared outcomes, or else the first pair of which one side is what was wanted."""
     for was, now in pairs:
-        if is_declared or wanted in (canonical(was), canonical(now)):
-            crashes = bool(rerun.outcome.exit_code and not original.outcome.exit_code)
-            is_right = canonical(now) == wanted and not (crashes and is_declared)
-            return Mark(was, now, float(is_right), direction_of(canonical(was) == wanted, is_right))
-    return plain
+        was_right, is_right = (canonical(each) == canonical(wanted) for each in (was, now))
+        if is_declared or was_right or is_right:
+            is_right = is_right and not crashes
+            return Mark(was, now, float(is_right), direction_of(was_right, is_right))
+    return None
 
 
 def _by_scorer(name: str, scorer: Scorer, was: Any, now: Any, labels: Mapping[str, Any]) -> Mark:

@@ -35,7 +35,12 @@ def default_outcome(run: Run) -> Any:
     """Return what `tine.outcome` was given, or else the exit status and the effects that were attempted."""
     if run.outcome.label is not None:
         return run.outcome.label
-    return ", ".join([f"exit {run.outcome.exit_code}", *(effects(run) or ["no effect"])])
+    return undeclared_outcome(run, run.outcome.exit_code)
+
+
+def undeclared_outcome(run: Run, exit_code: int | None) -> str:
+    ending = "paused" if run.status == "paused" else f"exit {exit_code}"
+    return ", ".join([ending, *(effects(run) or ["no effect"])])
 
 
 def class_of_ending(ending: Mapping[str, tuple[Any, Any]], is_declared: bool) -> ResultClass:

@@ -66,7 +66,7 @@ def _ids(runs: Sequence[Run]) -> set[str]:
     """Return the ids that providers gave to answers and tool calls, which a program keeps with its history."""
     steps = [(step, step.answer) for run in runs for step in run.steps if step.answer]
     chosen = json.dumps([[answer.text, *(call.arguments for call in answer.tool_calls)] for _, answer in steps])
-    bodies = (step.contents().output.decode(errors="replace") for step, _ in steps)
+    bodies = (step._objects.readable_output(step._record).decode(errors="replace") for step, _ in steps)
     return {id_ for body in bodies for id_ in _PROVIDER_ID.findall(body) if id_ not in chosen}
 
 
