@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,29 @@ _NUMPY_NOW = re.compile(rb"""^(?=[^#\n]*(datetime64|\bM8\b))[^#\n]*["'](now|toda
 _native_clocks: dict[str, int] = {}  # The first such line of each file.
 _texts: dict[str, bytes] = {}  # Each module as it was loaded.
 _words: set[str] = set()  # These are the words of all the program's source.
+
+
+class _Modules:
+    """What is known of the modules that have been loaded."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.imported: set[str] = set()  # These are spelled as the names of packages are.
+        self.own_files: dict[str, str] = {}
+
+    def add(self, name: str) -> None:
+        if name.count(".") < 2:
+            self.imported.add(name.replace(".", "_").lower())
+        module = sys.modules.get(name)
+        path = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(path, str) and frames.is_own_file(path):
+            self.own_files[name] = path
+        else:
+            self.own_files.pop(name, None)
+        self.names.add(name)  # This comes last, since another thread may be looking too.
+
+
+_modules = _Modules()
 
 
 class Sources(Part):
@@ -82,34 +106,40 @@ def _hash(path: str) -> Id | None:
     return None
 
 
+def survey_modules() -> _Modules:
+    """Look only at those that are new. A copy of a process has to copy each page of memory that it touches."""
+    global _modules
+    known, count = _modules, len(sys.modules) - len(_modules.names)
+    names = list(islice(reversed(sys.modules), max(0, count) + 1))[::-1]
+    if not (count >= 0 and names[0] in known.names and known.names.isdisjoint(names[1:])):
+        known, names = _Modules(), list(sys.modules)  # Some have gone, or have changed their places.
+    for name in ("__main__", *names):  # That one has a file only while its script runs.
+        known.add(name)
+    _modules = known
+    return known
+
+
 @lru_cache(maxsize=1)
 def _loaded(module_count: int) -> tuple[list[str], dict[str, str]]:
     """Return the program's files, and its packages' versions. importlib.metadata would take longer than a recording."""
-    modules = dict(sys.modules)
-    paths = [vars(module).get("__file__") for module in modules.values() if type(module) is ModuleType]
-    imported = {name.replace(".", "_").lower() for name in modules if name.count(".") < 2}
-    packages = {}
+    modules, packages = survey_modules(), {}
     for folder in reversed(sys.path):
         with suppress(OSError, TypeError):
             for entry in os.listdir(folder) if folder.endswith("-packages") else ():
                 name, _, version = entry.removesuffix(".dist-info").partition("-")
-                if entry.endswith(".dist-info") and name.lower() in imported:
+                if entry.endswith(".dist-info") and name.lower() in modules.imported:
                     packages[name.lower()] = version
-    return [
-        path for path in paths if isinstance(path, str) and path.endswith(".py") and frames.is_own_file(path)
-    ], packages
+    return [path for path in list(modules.own_files.values()) if path.endswith(".py")], packages
 
 
 @lru_cache(maxsize=1)
 def _layout(module_count: int, folder: str) -> dict[str, Any]:
     """Return the manifest's `layout`. Most programs lie in their working folder, and need none."""
     imports = set()
-    for name, module in dict(sys.modules).items():
-        path = vars(module).get("__file__") if type(module) is ModuleType else None
-        if isinstance(path, str) and frames.is_own_file(path):
-            stem = os.path.abspath(path).removesuffix(".py").removesuffix("/__init__")
-            if stem.endswith(tail := os.sep + name.replace(".", os.sep)):
-                imports.add(stem.removesuffix(tail))
+    for name, path in list(survey_modules().own_files.items()):
+        stem = os.path.abspath(path).removesuffix(".py").removesuffix("/__init__")
+        if stem.endswith(tail := os.sep + name.replace(".", os.sep)):
+            imports.add(stem.removesuffix(tail))
     names = sorted("." if path == folder else frames.relative(path, folder) for path in imports)
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
     is_plain = imports <= {folder} and os.path.dirname(os.path.abspath(script)) == folder

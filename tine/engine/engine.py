@@ -55,7 +55,7 @@ from tine.engine.waiting import Wait, Waiting, until
 from tine.errors import Paused, RefusedError, TineError
 from tine.objects.codec import encode, escape_surrogates
 from tine.objects.exchange import Failure, Request, Response, header
-from tine.objects.ids import Id, object_id
+from tine.objects.ids import Id, blob_id, object_id
 from tine.objects.model import CANCELLED, CURRENT_RULES, FIRST_RULES, UNKNOWN_MODEL, Declared, Gap, Note, Step
 from tine.objects.prefix_cache import PrefixCache
 from tine.objects.reads import QueueName, decode_reads
@@ -299,7 +299,7 @@ class Engine:
 
     def notes(self, kind: str) -> list[Note]:
         """Return what has been said of the run that is played back, oldest first."""
-        runs = {self.plan.run, self.playback.base_id} if self.plan.run else set()
+        runs = {self.playback.base_id, self.plan.run} if self.plan.run else set()
         with self.locked():
             notes = [note for run in runs for note in notes_of(self.playback.source, run, kind)]
         return sorted(notes, key=lambda note: note.created)
@@ -481,9 +481,13 @@ class Engine:
         slot = self.recorder.next_slot()
         self.recorder.append(Done(slot, id_, step, kept=n))
         if call.provider:
-            self.recorder.set_delta_base(partial(self.playback.source.blob, step.input))
+            self.recorder.set_delta_base(partial(self._input_of, step, call.body))
         reply = self._with_folders_of_here(call, reply, n)
         return self._serve(reply, slot, n, partial(lane.finished, id_, frozenset(step.parents)))
+
+    def _input_of(self, step: Step, body: bytes) -> bytes:
+        """The store may have to follow a long chain of deltas for what the program has just sent."""
+        return body if blob_id(body) == step.input else self.playback.source.blob(step.input)
 
     def _with_folders_of_here(self, call: Call, reply: Reply, n: int) -> Reply:
         if not self._maps_answers:

@@ -3,6 +3,7 @@
 The name of each class is its tag in the journal. Renaming one would lose the runs that were killed before an upgrade.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from tine.objects.codec import Value
 from tine.objects.exchange import Request, Response
 from tine.objects.ids import Id, ObjectType
 from tine.objects.model import Gap, Identity, RunRecord, Step
+from tine.objects.reads import Reads, decode_reads, encode_reads
 from tine.store.journal import Journal
 
 Verdict = Literal["diverged", "needs-rerun", "refused"]
@@ -222,6 +224,23 @@ def refusal(error: TineError, site: str | None = None) -> Stopped:
 
 def append_event(journal: Journal, event: Event, durable: bool = False) -> None:
     journal.append(_encode(event), durable)
+
+
+def condensed(journal: Journal) -> list[bytes]:
+    """Return frames that tell the same as the journal's, with all reads in one, and all of each stream in one."""
+    others: list[Event] = []
+    reads: Reads = defaultdict(list)
+    streams: dict[Literal["stdin", "stdout"], list[bytes]] = defaultdict(list)
+    for event in events(journal):
+        if isinstance(event, Read):
+            for queue, values in decode_reads(event.encoded).items():
+                reads[queue] += values
+        elif isinstance(event, Streamed):
+            streams[event.stream][0 if event.from_start else len(streams[event.stream]) :] = [event.data]
+        else:
+            others.append(event)
+    whole = (Streamed(name, b"".join(parts)) for name, parts in streams.items())
+    return [*map(_encode, (*others, Read(encode_reads(reads)), *whole))]
 
 
 def events(journal: Journal) -> Iterator[Event]:

@@ -283,7 +283,9 @@ def forked(run: Run, forks: Sequence[Fork]) -> Iterator[Run]:
         yield chain[-1]
     finally:
         if chain[1:]:
-            Repo(run.store_path).remove(chain[1:])
+            repo = Repo(run.store_path)
+            repo._store = run._store  # That has their steps at hand.
+            repo.remove(chain[1:])
 
 
 def perform(run: Run, forks: Sequence[Fork], options: TrialOptions) -> TrialOutput:
