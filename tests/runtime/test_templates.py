@@ -8,8 +8,8 @@ import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import suppress
-from functools import partial
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -41,7 +41,8 @@ def steady_model(project):
 def summary(run):
     steps = [(step.kind, step.name, step.origin, step._record.key, step._record.output) for step in run.steps]
     receipt = run.receipt
-    return run.status, run.root, steps, run.outcome, run.coverage.gaps, receipt.notes, receipt.enforcement
+    made_of = run.manifest.code, run.manifest.packages, run.manifest.layout
+    return run.status, run.root, steps, run.outcome, made_of, run.coverage.gaps, receipt.notes, receipt.enforcement
 
 
 def trials(project, run, at, edits=None):
@@ -221,6 +222,19 @@ def test_a_file_that_appears_is_not_hidden(project, look):
         assert run.fork(2).rerun().outcome.stdout == "True\n"
 
 
+def test_a_large_log_is_not_written_out_for_each_trial(project):
+    with open("audit.log", "wb") as log:
+        log.truncate(1 << 28)
+    run = project.record("""
+        with open("audit.log", "a") as log:
+            log.write(ask("one"))
+        ask("two")
+        found = os.stat("audit.log")
+        print(found.st_size, found.st_blocks * 512 < 1 << 27, os.pread(os.open("audit.log", 0), 99, 1 << 28))
+    """)
+    assert reasons(trials(project, run, 3, [{"model": "red"}])) == {""}
+
+
 def test_each_trial_has_its_own_edits(project):
     project.stage.next_move = next_move
     run = project.record_agent("support.py")
@@ -370,16 +384,29 @@ def test_code_that_changes_is_not_hidden(project):
     assert project.stage.hits == []
 
 
+def held():
+    """Returns the open files of this process, and the children of this thread."""
+    found = set()
+    with suppress(FileNotFoundError):
+        found.update(Path("/proc/thread-self/children").read_text().split())
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.add(os.readlink(link))
+    return found
+
+
 def test_a_copy_that_hangs_is_ended_and_nothing_is_left(project):
     run = project.record("ask('one')\nwhile 'red' in ask('two')[:3]: __import__('signal').pause()")
-    children = Path(f"/proc/self/task/{threading.get_native_id()}/children")
-    before = children.exists() and children.read_text(), os.listdir("/proc/self/fd")
+    before = held()
     with tine.warm():
         run.fork(2).rerun()
         with pytest.raises(tine.RerunError, match="timed out"):
             run.fork(2, model="red").rerun(timeout=0.1)
         assert run.fork(2).rerun().receipt.afresh == ""
-    assert (children.exists() and children.read_text(), os.listdir("/proc/self/fd")) == before
+    deadline = time.monotonic() + 60
+    while held() - before and time.monotonic() < deadline:  # The model's server closes its sockets in its own time.
+        time.sleep(0.01)
+    assert held() <= before
     assert not list(project.repo._store.journals.iterdir())
 
 
@@ -567,22 +594,50 @@ def test_an_exit_handler_that_changes_the_exit_code(project):
     assert [class_ == "identical" for class_, _ in gated(project, runs)] == [True, False]
 
 
-def test_ctrl_c_ends_a_gate_and_all_its_processes(project):
-    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+@contextmanager
+def stuck(project, *words):
+    """Yields a command whose program waits for ever in place of `pass`, and a pipe that ends with that program."""
     os.mkfifo("../alive")
-    project.edit("pass", "import ctypes, signal; ctypes.CDLL(None).open(b'../alive', os.O_RDONLY); signal.pause()")
-    command = ["tine", "gate", "--workers", "1", *(run.id for run in runs)]
-    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, process_group=0, preexec_fn=heeding) as gate:
+    waits = "[c.usleep(9999) for _ in iter(int, 1)]"
+    project.edit("pass", f"import ctypes; c = ctypes.CDLL(None); c.open(b'../alive', os.O_RDONLY); {waits}")
+    with subprocess.Popen(["tine", *map(str, words)], process_group=0) as command:
         try:
-            with open("../alive", "wb"):  # A copy has opened the other end.
-                os.killpg(gate.pid, signal.SIGINT)
-            assert gate.wait(60) == 130
-            with pytest.raises(ProcessLookupError):
-                os.killpg(gate.pid, 0)
+            with open("../alive", "wb") as alive:  # This waits until the program has opened the other end.
+                yield command, alive
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(gate.pid, signal.SIGKILL)
+                os.killpg(command.pid, signal.SIGKILL)
+
+
+def interrupt(command):
+    os.killpg(command.pid, signal.SIGINT)
+    assert command.wait(60) == 130
+    with pytest.raises(ProcessLookupError):
+        os.killpg(command.pid, 0)
+
+
+def test_ctrl_c_ends_a_gate_and_all_its_processes(project):
+    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+    with stuck(project, "gate", "--workers", 1, *(run.id for run in runs)) as (gate, _):
+        interrupt(gate)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_ctrl_c_ends_an_eval_and_its_trial_is_not_reused(project, count):
+    run = project.record("ask('one')\nif not os.path.exists('go'): pass")
+    with stuck(project, "eval", run.id, "--at", 1, "--trials", count, "--workers", 1) as (command, _):
+        interrupt(command)
+    (project / "go").touch()
+    assert [(each.class_, each.reused) for each in tine.evaluate(run, 1).results] == [("identical", False)]
+
+
+def test_no_copy_outlives_a_killed_gate(project):
+    runs = suite(project, "ask(sys.argv[1])\npass", "a", "b")
+    with stuck(project, "gate", "--workers", 1, *(run.id for run in runs)) as (gate, alive):
+        gate.kill()
+        poller = select.poll()
+        poller.register(alive, select.POLLERR)
+        assert poller.poll(60_000)
 
 
 def test_a_run_that_times_out_in_a_copy_is_not_waited_for_again(project):

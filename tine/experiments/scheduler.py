@@ -42,7 +42,7 @@ from tine.objects.model import Billing, ModelCall
 from tine.privacy.credentials import PLACEHOLDER
 from tine.providers.prices import price
 from tine.providers.translation import split_target
-from tine.runtime import cancellation, environment
+from tine.runtime import cancellation, environment, launcher
 from tine.runtime.templates.pool import Templates
 from tine.store.store import now
 
@@ -213,7 +213,7 @@ class Scheduler:
         try:
             if self._cluster:
                 return self._cluster.run(job, run, *arguments)
-            with self._templates.in_use():
+            with self._templates.in_use(), launcher.sharing_signals():
                 return job(run, *arguments)
         except Exception as error:  # One broken run must not end the experiment.
             return _crashed(error)
@@ -307,7 +307,8 @@ class Scheduler:
             if not (output.busy and pause):
                 break
             self._not_before = max(self._not_before, time.monotonic() + pause)  # Every worker waits.
-        if output.run and output.run != run:
+        is_cut_short = self._templates.is_interrupted or (output.run and output.run.status == "interrupted")
+        if output.run and output.run != run and not is_cut_short:
             output.run.remember(self._key(trial, run))
         return output
 

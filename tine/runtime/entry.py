@@ -232,7 +232,7 @@ def call_again(folder: str, module: str, name: str) -> None:
 def _items_taken() -> int | None:
     """Return after how many items the caller stopped. A fork may yield others, and is read to its end."""
     engine = Engine.current()
-    is_unchanged = engine and engine.is_strict and engine.plan.run == engine.playback.base_id
+    is_unchanged = engine and engine.is_strict and engine.playback.base_id == engine.plan.run
     return Session(engine.main).order("items").expected() if engine and is_unchanged else None
 
 

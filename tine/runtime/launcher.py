@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +30,7 @@ from tine.store.journal import JournalFile
 Stream = IO[Any] | int | None
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_SHARES_SIGNALS = ContextVar("shares signals", default=False)
 
 
 class Child(Protocol):
@@ -113,11 +115,24 @@ def _kill_group(child: subprocess.Popen[bytes]) -> None:
 def supervise(child: Child, timeout: float | None) -> tuple[int | None, bool]:
     with _passing_signals_to(child) as signals:
         try:
-            return child.wait(timeout), bool(signals)
+            code = child.wait(timeout)
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
-            return None, False
+            code = None
+    if signals and _SHARES_SIGNALS.get():
+        signal.raise_signal(signals[0])
+    return code, bool(signals) and code is not None
+
+
+@contextmanager
+def sharing_signals() -> Iterator[None]:
+    """Within the block, a signal is meant for more than the one program. We take it too, once that has ended."""
+    token = _SHARES_SIGNALS.set(True)
+    try:
+        yield
+    finally:
+        _SHARES_SIGNALS.reset(token)
 
 
 @contextmanager

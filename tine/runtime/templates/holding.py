@@ -18,7 +18,7 @@ from typing import NoReturn
 import msgspec
 
 from tine import descriptors, sandbox
-from tine.capture import clock, randomness, stdio
+from tine.capture import clock, randomness, sources, stdio
 from tine.capture.reads import NEW_VALUE
 from tine.engine import frames, waiting
 from tine.engine.engine import Engine
@@ -113,6 +113,7 @@ class Holder:
         if any(map(_would_differ, engine.reads.run_dry())):
             raise ObstacleError(NEW_VALUE)
         Path(engine.plan.scratch, LOOKED_AT).write_text(json.dumps(files.looked_at))
+        sources.survey_modules()
         engine.recorder.flush()
         sandbox.stop_broker()
         Database.close_all()
@@ -121,19 +122,23 @@ class Holder:
     def _serve(self) -> str:
         """Answer the launcher until it hangs up. In a copy, return its scratch folder."""
         _write(self._channel, b"0\n")
-        with open(self._channel, "rb", closefd=False) as requests:
+        running: set[int] = set()
+        with suppress(ConnectionError), open(self._channel, "rb", closefd=False) as requests:
             for request in map(os.fsdecode, requests):
                 verb, _, argument = request.removesuffix("\n").partition(" ")
                 if verb == "reap":
                     answer = os.waitstatus_to_exitcode(os.waitpid(int(argument), 0)[1])
+                    running.remove(int(argument))
                 else:
-                    answer = fork()
+                    running.add(answer := fork())
                     if verb == "lead":  # Both do this, since either may be the first to go on.
                         with suppress(OSError):
                             os.setpgid(answer, 0)
                     if answer == 0:
                         return argument
                 _write(self._channel, b"%d\n" % answer)
+        for copy in running:  # Nobody is left to time them out.
+            os.kill(copy, signal.SIGKILL)
         _exit(0)
 
     def _go_on_as_copy(self, process: Process, scratch: str) -> None:

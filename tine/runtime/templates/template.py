@@ -1,6 +1,7 @@
 """The launcher's hold on one template, and on its copies."""
 
 import ctypes
+import errno
 import json
 import os
 import select
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import cache
@@ -22,6 +23,7 @@ from msgspec.structs import replace
 
 from tine.engine import frames
 from tine.engine.builder import RunBuilder
+from tine.engine.events import condensed
 from tine.engine.plan import LOOKED_AT, Alike, Holding, Plan
 from tine.errors import RefusedError
 from tine.objects.model import Manifest
@@ -33,6 +35,7 @@ from tine.store.store import Store
 
 _PIDFD_OPEN = 434  # This is the same on every architecture.
 _ENDING_SECONDS = 10
+_CHUNK_BYTES = 1 << 20
 _INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
 
 
@@ -70,7 +73,7 @@ class Template:
             _on_cancellation(lambda: None if self._is_held else process.kill())
             self._await_holding(process, plan.timeout, journal)
             self._seconds = time.monotonic() - began
-            self._frames, self._manifest = list(journal.frames()), RunBuilder(journal).manifest
+            self._frames, self._manifest = condensed(journal), RunBuilder(journal).manifest
             self._paths = self._take_paths(str(launch.folder))
             self._inputs = _inputs(self._manifest, self._paths)
             self.close = stack.pop_all().close
@@ -83,7 +86,7 @@ class Template:
         """Run a copy to its end."""
         plan, failed = replace(plan, journal=str(journal.path)), Path(plan.scratch, "failed")
         try:
-            shutil.copytree(self._scratch, plan.scratch, symlinks=True, ignore=self._own_files, dirs_exist_ok=True)
+            self._copy_scratch_to(plan.scratch)
             plant(plan, launch.command, {}, None)
             journal.extend(self._frames)
             copy = _Copy(self, plan.scratch)
@@ -129,8 +132,13 @@ class Template:
         read = (frames.absolute(name, folder) for name in self._manifest.code | self._manifest.files)
         return dict.fromkeys(read, False) | looked_at
 
-    def _own_files(self, folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if name.endswith(".journal")] if folder == self._scratch else []
+    def _copy_scratch_to(self, other: str) -> None:
+        def own_files(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if name.endswith(".journal")] if folder == self._scratch else []
+
+        shutil.copytree(
+            self._scratch, other, symlinks=True, ignore=own_files, copy_function=_copy_with_holes, dirs_exist_ok=True
+        )
 
 
 class _Copy:
@@ -191,6 +199,34 @@ def _descriptor_of(pid: int) -> int:
 def _on_cancellation(end: Callable[[], object]) -> None:
     if awaited := cancellation.CURRENT.get():
         awaited.add(end)
+
+
+def _copy_with_holes(path: str, other: str) -> None:
+    """A large file that the program only appends to is mostly a hole in the overlay."""
+    found = os.stat(path)
+    if found.st_blocks * 512 >= found.st_size:
+        shutil.copyfile(path, other)
+    else:
+        with open(path, "rb") as source, open(other, "wb") as target:
+            target.truncate(found.st_size)
+            for start, end in _parts_with_data(source.fileno()):
+                target.seek(start)
+                for at in range(start, end, _CHUNK_BYTES):
+                    target.write(os.pread(source.fileno(), min(_CHUNK_BYTES, end - at), at))
+    shutil.copystat(path, other)
+
+
+def _parts_with_data(descriptor: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
 
 
 def _is_input(path: str) -> bool:

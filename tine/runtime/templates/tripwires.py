@@ -1,7 +1,8 @@
 """Holds the template of several runs at the first thing that it could observe and that they do not have in common.
 
 Its engine plays back one of those runs. Any look at that record holds the process first, unless all the runs would
-give the same answer. So does a look at arguments or at a file that differs between them.
+give the same answer. So does a look at arguments or at a file that differs between them. The plan is not watched, so
+`plan.run` names the right run only after such a look.
 
 There is one exception. Some well-known libraries read times, ids and random numbers for their own logs and traces while
 they are imported. Those differ in every recording, and all copies have the ones of one run.
