@@ -72,7 +72,7 @@ def test_a_transcript_is_rendered_exact_and_inert(project, coder, view, page, se
     roles = told.locator(".message").evaluate_all("all => all.map(each => each.dataset.role)")
     assert roles == ["user", "assistant", "tool", "tool", "assistant"]
     text = told.inner_text()
-    for part in ('"new": "      x"', "tax rate", "1,200 cached", "Housekeeping: http", "<script>", "&#x202e;"):
+    for part in ('"new": "      x"', "tax rate", "1,200 cached", "Routine: http", "<script>", "&#x202e;"):
         assert part in text
     assert "\\r" not in text and told.locator(".hl-gi").all_inner_texts() == ["+++ b/tax.py", "+rate = 2"] * 2
     assert "No such line" in told.locator(".message.failed").inner_text()
@@ -128,7 +128,7 @@ def test_a_long_transcript_loads_in_parts_and_folds_other_agents(project, view):
     first = viewer.get("/runs/HEAD/steps/transcript")
     rest = viewer.get(re.search(r'data-load="([^"]*start=31)"', first)[1])
     assert re.findall(r'data-role="(\w+)', first + rest) == ["user", "assistant"] * 33
-    assert "look it up" in rest.partition("Agent in lane")[2] and "data-load" not in rest
+    assert "look it up" in rest.partition("Another agent")[2] and "data-load" not in rest
 
 
 @pytest.mark.parametrize("window", [0, -14])
@@ -243,3 +243,29 @@ def test_deeply_nested_content_has_a_page(project):
             ask(text)
     """)
     assert tine.html(run).count('<div class="message" data-role="user"') == 2 * 3  # in the transcript and at each step
+
+
+@pytest.mark.parametrize("framework", ["pydantic-ai", "openai-agents", "langgraph"])
+def test_one_agent_of_a_framework_is_one_conversation_with_each_call_once(project, framework):
+    """Pydantic AI asks in a new task each time, and the Responses API takes each tool call back as a message."""
+    run = project.record_agent("frameworks.py", framework)
+    transcript = tine.html(run).partition('class="transcript"')[2].partition('id="step-start"')[0]
+    assert re.findall('class="call"><b>(.*?)<', transcript) == ["find_order", "read_policy", "pay_back"]
+    assert "Another agent" not in transcript
+    assert "agent" not in [passage.kind for passage in passages(run, start=len(run))]
+
+
+def test_an_agent_that_changes_threads_is_one_fold_with_its_prompt_as_the_title(project):
+    run = project.record("""
+        import threading
+        turns = [{"role": "system", "content": "You are the clerk."}]
+        def turn():
+            turns.append({"role": "user", "content": "go on"})
+            turns.append({"role": "assistant", "content": ask("", messages=turns)})
+        ask("hello")
+        for _ in range(2):
+            helper = threading.Thread(target=turn)
+            helper.start(); helper.join()
+    """)
+    found = [(each.kind, each.opening, len(each.entries)) for each in passages(run)]
+    assert found == [("told", "hello", 1), ("agent", "You are the clerk.", 2)]
