@@ -16,9 +16,19 @@ def listed(viewer, query=""):
 
 
 def stored(project):
-    """The index is left out: it holds nothing of its own, and whoever reads brings it up to date."""
-    files = (file for file in (project / ".tine").rglob("*") if file.is_file() and file.name != "index.sqlite")
-    return {file: file.read_bytes() for file in files if "lock" not in file.name}
+    """LMDB notes each reader in its lock file, so that is left out."""
+    files = (file for file in (project / ".tine").rglob("*") if file.is_file() and file.name != "lock.mdb")
+    return {file: file.read_bytes() for file in files}
+
+
+def crawled(viewer, *paths):
+    pages, pending = {}, set(paths)
+    while pending:
+        path = pending.pop()
+        pages[path] = viewer.get(path)
+        pending |= {url.replace("&amp;", "&") for url in re.findall('(?:href|data-load)="(/[^"]*)"', pages[path])}
+        pending -= pages.keys()
+    return pages
 
 
 def finished(viewer, started):
@@ -68,13 +78,15 @@ def test_no_get_changes_anything(project, support, view):
     project.write("get('/one'); os.kill(os.getppid(), 9)", "killed.py")  # which leaves a journal to be recovered
     assert subprocess.run(["tine", "record", "python", "killed.py"]).returncode == -signal.SIGKILL
     time.sleep(0.5)
-    project.stage.hits, before = [], (stored(project), project.files())
-    seen, pending = set(), {"/", f"/runs/{fork.id}/replay"}
-    while pending:
-        seen.add(path := pending.pop())
-        pending |= {url.replace("&amp;", "&") for url in re.findall('(?:href|data-load)="(/[^"]*)"', viewer.get(path))}
-        pending -= seen
-    assert len(seen) > 50 and (stored(project), project.files()) == before and project.stage.hits == []
+    project.stage.hits, before, files = [], stored(project), project.files()
+    starts = "/", "/?sort=-cost&text=kettle", f"/runs/{fork.id}/replay"
+    pages, index = crawled(viewer, *starts), project / ".tine/index.sqlite"
+    caught_up = stored(project)
+    assert len(pages) > 50 and caught_up == before | {index: caught_up[index]}
+    assert crawled(viewer, *starts) == pages and stored(project) == caught_up  # The index is written only to catch up.
+    index.unlink()
+    assert crawled(viewer, *starts) == pages  # It holds nothing of its own.
+    assert project.files() == files and project.stage.hits == []
 
 
 def test_filters_and_paging(project, shop, view):
