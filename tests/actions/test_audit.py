@@ -136,6 +136,13 @@ def test_the_page_opens_with_a_summary(project, refunds):
     assert any(text.endswith("state.refunded 30930") for text, _ in rows)
 
 
+def test_the_summary_of_a_page_says_what_each_effect_sent(project):
+    project.record('post("/payments", {"cents": 1290})')
+    project.tine("audit", "-o", "account.html")
+    summary = (project / "account.html").read_text().partition("<h2>Summary")[2].partition("<h2")[0]
+    assert '/payments {"cents": 1290}' in Page(summary).text
+
+
 def test_recorded_text_stays_text_in_every_form(project):
     (project / "policy.toml").write_text('default = "escalate"')
     code = """

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tine.api.audit.account import Audit, AuditEntry, Json
-from tine.report.text import value
+from tine.report.text import one_line, value
+
+_SENT_WIDTH = 200
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ def actions(audit: Audit) -> Iterator[Action]:
 
 
 def effects(audit: Audit) -> list[Json]:
-    return [change for change in audit.changes if change["status"] != "state"]
+    """Return each with the start of what it `sent`."""
+    sent = {entry.n: entry.details.get("sent", entry.details.get("given", "")) for entry in audit.entries}
+    found = (change for change in audit.changes if change["status"] != "state")
+    return [change | {"sent": one_line(value(sent.get(change["step"], "")), _SENT_WIDTH)} for change in found]
 
 
 def state_changes(audit: Audit) -> list[tuple[int, Json]]:
