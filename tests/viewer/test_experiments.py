@@ -136,3 +136,19 @@ def test_a_broken_document_hides_no_other(project, support, view):
 def test_a_file_that_cannot_be_written_costs_nothing(project, support):
     assert "cannot write" in project.tine("eval", "HEAD", "--fresh", "--html", "no/page.html", code=2).stderr
     assert project.stage.hits == []
+
+
+def test_long_prompts_are_told_apart_by_where_they_differ(project, support, visits):
+    for tone in ("warm", "curt"):
+        (project / tone).write_text("Check each order with care.\n" * 30 + f"Be {tone}.")
+    endings = [re.compile(r"…[^…]*Be warm\."), re.compile(r"…[^…]*Be curt\.")]
+    ab = "ab", support.id, "--at", 4, "--a", "system=@warm", "--b", "system=@curt"
+    matrix = "matrix", support.id, "--at", 4, "--vary", "system=@warm,@curt", "--trials", 1
+    for words, named in [(ab, ".tile b"), (matrix, ".map th")]:
+        printed = project.tine(*words).stdout
+        assert all(ending.search(printed) for ending in endings)
+        for page in visits(*words, code=0):
+            expect(page.locator(named)).to_contain_text(endings)
+            expect(page.locator("#settings :is(del, ins, .tag)")).to_contain_text(["warm", "curt"])
+            page.get_by_text("The values in full").click()
+            assert page.locator("#settings details").inner_text().count("with care.\n") == 60

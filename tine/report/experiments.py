@@ -21,7 +21,7 @@ from tine.history.changes import changes as changes_between
 from tine.report import rows, verdicts
 from tine.report.acceptance import updates
 from tine.report.rows import counts, detail
-from tine.report.text import bold, changes, counted, dim, dollars, labelled, one_line, run_id, value
+from tine.report.text import bold, changes, counted, dim, dollars, labelled, one_line, run_id, set_apart, value
 
 _COLOURS = {"identical": "green", "same-outcome": "green", "ineligible": "yellow"}
 _MAX_EXPLAINED = 3
@@ -167,9 +167,8 @@ def evaluation(result: Evaluation) -> Iterator[str]:
 
 
 def comparison(result: AbTest) -> Iterator[str]:
-    for name, arm in (("A", result.a), ("B", result.b)):
-        told = arm.edits["model"] if arm.edits.keys() == {"model"} else value(arm.edits)
-        yield f"{bold(name)} {one_line(told, 100)}"
+    for name, arm, other in (("A", result.a, result.b), ("B", result.b, result.a)):
+        yield f"{bold(name)} {rows.side(arm.edits, other.edits, 90)}"
         yield from _rows([row for row in arm.results if notes(row) or row.direction in ("improved", "regressed")])
         yield labelled("score", share(arm.score, "{:.2f}".format) + caveats(arm.results))
         yield from (labelled(*line) for line in _named(arm.scores))
@@ -204,15 +203,17 @@ def fuzzing(result: Fuzzing) -> Iterator[str]:
     yield from _footer(result.spent, result.judged_by, [variant.result for variant in result.variants])
 
 
-def _levels(cell: Cell) -> str:
-    return "  ".join(one_line(f"{name}={value(level)}", 50) for name, level in cell.levels.items()) or "control"
+def _levels(cell: Cell, result: Matrix) -> str:
+    levels = {name: [other.levels[name] for other in result.cells] for name in cell.levels}
+    told = (f"{one_line(name)}={set_apart(level, levels[name], 42)}" for name, level in cell.levels.items())
+    return "  ".join(told) or "control"
 
 
 def matrix(result: Matrix) -> Iterator[str]:
     cells = [*result.cells, result.control]
-    width = max(len(_levels(cell)) for cell in cells)
+    width = max(len(_levels(cell, result)) for cell in cells)
     yield dim(f"  {'':<{width}}  {'flipped':<20}  most often")
-    yield from (f"  {_levels(c):<{width}}  {share(c.flipped):<20}  {_outcome(c.outcomes[0])}" for c in cells)
+    yield from (f"  {_levels(c, result):<{width}}  {share(c.flipped):<20}  {_outcome(c.outcomes[0])}" for c in cells)
     for factor in result.factors:
         told = {True: bold("causal", "red"), False: "within sampling noise", None: bold("not enough trials", "yellow")}
         yield f"{one_line(factor.name)}: {told[factor.causal]} (p = {factor.p_value:.3g})"

@@ -8,7 +8,7 @@ from typing import Any
 
 from tine.experiments.trials import Result
 from tine.history.changes import Change, word_diff
-from tine.report.text import counted, one_line, value
+from tine.report.text import counted, one_line, set_apart, value
 
 Json = Mapping[str, Any]
 
@@ -85,3 +85,11 @@ def _cause(result: Result) -> str:
         edits = {(re.sub(r"\[\d+]", "", c.path), *(part for part in c.parts if part[0] != "same")) for c in found.diff}
         return repr(sorted(edits))
     return repr([re.sub(r"^step \d+: ", "", detail(result)), result.changes, result.made_up])
+
+
+def side(edits: Mapping[str, Any], other: Mapping[str, Any], width: int) -> str:
+    """Name one side of an A/B by what sets it apart from the other."""
+    if list(edits) == ["model"]:
+        return one_line(edits["model"], width)
+    told = (f"{name}={set_apart(given, [other.get(name, given)], width)}" for name, given in edits.items())
+    return one_line("  ".join(told)) or "nothing changed"

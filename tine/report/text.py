@@ -65,6 +65,18 @@ def value(data: Any) -> str:
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 
+def set_apart(data: Any, others: Iterable[Any], width: int) -> str:
+    """Return a value on one line. A long one starts just before it differs from the other that is most like it."""
+    from tine.objects.common_bytes import common_items
+
+    text = value(data)
+    shared = (common_items(text, other) for other in map(value, others) if other != text)
+    start = max(shared, default=0) - width // 3
+    if len(text) <= width or start <= 0:
+        return one_line(text, width)
+    return one_line("…" + text[start:], width)
+
+
 def strict_json(data: Any, indent: int | None = None) -> str:
     """Return valid JSON. Recorded data can hold NaN or Infinity, and these become strings."""
     try:

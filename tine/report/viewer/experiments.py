@@ -33,6 +33,11 @@ def page(site: Site, document: Json, kept: Experiment | None = None) -> str:
     values |= {"notes": rows.notes, "kept": kept, "answer": answer, "is_worse": _is_worse, "is_unmended": _is_unmended}
     values |= {"diffs": {} if site.served else dict(islice(_diffs(site, document), _MAX_DIFFS))}
     values |= {"divergence": lambda result: divergence(site, result["run"], result["divergence"])}
+    if kind == "ab":
+        values |= {"side": rows.side, "between": list(changes("", document["a"]["edits"], document["b"]["edits"]))}
+    if kind == "matrix":
+        names = (factor["name"] for factor in document["factors"])
+        values["levels"] = {name: [cell["levels"][name] for cell in document["cells"]] for name in names}
     if kind == "fuzz" and (small := document["shrunk"]):
         values["shrinking"] = list(changes(small["target"], document["original"], small["value"]))
     if kind == "blame":

@@ -16,7 +16,7 @@ from tine.api.stats import errors_of, seconds_of
 from tine.history.contents import plain_json
 from tine.providers.parts import described
 from tine.report import pages
-from tine.report.text import counted, dollars, one_line, tokens, value
+from tine.report.text import counted, dollars, one_line, set_apart, tokens, value
 from tine.report.viewer import edits, markup, provider_tools, steps, tools, transcript
 
 _WIDTH = 100
@@ -76,6 +76,10 @@ def _rendered(template: str, **values: Any) -> str:
     return pages.page(f"viewer/{template}.html", **values)
 
 
+def _spaced(data: Any) -> str:
+    return " ".join(value(data).split())
+
+
 def _duration(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 60:,.0f} min"
@@ -115,6 +119,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "rendered": markup.rendered,
     "replacements": edits.replacements,
     "seconds": seconds_of,
+    "set_apart": lambda data, others, width: set_apart(_spaced(data), map(_spaced, others), width),
     "shell": shlex.join,
     "short": lambda id_: id_[:12],
     "timeline": steps.timeline,
