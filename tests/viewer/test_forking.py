@@ -167,3 +167,15 @@ def test_a_rerun_that_hangs_ends_with_the_viewer(project, view):
     assert arrived.wait(60)
     viewer.process.terminate()
     assert viewer.process.wait(60) == 0 and project.repo.get().rerun_of == fork.id
+
+
+def test_the_confirmation_shows_each_agent_that_an_edit_reaches(project, view):
+    project.record("""
+        for model, role in [("large", "lead"), ("small", "clerk"), ("large", "lead")]:
+            ask("", model, messages=[{"role": "system", "content": f"You are the {role}."}])
+    """)
+    confirmation = rerun_after(view(), "/runs/HEAD/fork/1", {"system": "You are the chief.", "model": "other"})
+    assert sorted(re.findall("<del>(.*?)</del>", confirmation)) == ["clerk", "large", "lead", "small"]
+    assert "System prompt of step 2" in confirmation and "whichever agent" in confirmation
+    sent = [(hit.json["model"], hit.json["messages"][0]["content"]) for hit in project.stage.hits]
+    assert sent == [("other", "You are the chief.")] * 3

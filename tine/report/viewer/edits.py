@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tine.api import Run, Step
+from tine.api.browse import abridged
 from tine.api.results import Edit
 from tine.errors import TineError
+from tine.history.abridger import Abridger
 from tine.history.changes import Change, changes
 from tine.history.contents import decode_json, plain_json
-from tine.objects.common_bytes import common_items
 from tine.objects.model import DECLARED_KINDS
 from tine.providers.base import Message
 from tine.providers.edits import result_numbers, split_tool
-from tine.report.text import value
+from tine.report.text import set_apart, value
 from tine.report.viewer.markup import own_words
 
-_SHOWN = 20  # An edit of all results is compared with this many of them.
-_LEAD = 14  # A gist starts this many characters before the difference.
+_SHOWN = 20  # An edit of all results, or of all system prompts, is compared with this many of them.
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ class Replacement:
     @property
     def gist(self) -> str:
         """The new value, from just before its first difference."""
-        new = value(self.new)
-        start = max(common_items(value(self.old), new) - _LEAD, 0)
-        return "…" * bool(start) + new[start:]
+        return set_apart(" ".join(value(self.new).split()), [" ".join(value(self.old).split())], 44)
 
 
 def asked_from(run: Run, n: int) -> Step | None:
@@ -98,11 +96,22 @@ def _replaced(run: Run, edit: Edit) -> Iterator[Replacement]:
         yield Replacement(f"{'answer' if step.answer else 'result'} of step {step.n}", old, edit.value)
     elif edit.op == "tool-result":
         yield from _results(run, edit, asked)
-    elif asked and edit.op == "model":
-        yield Replacement("model", asked.model or "", edit.value)
-    elif asked and edit.op in ("prompt", "system"):
-        what = "prompt" if edit.op == "prompt" else "system prompt"
-        yield Replacement(what, prompts_in(asked.messages()).get(edit.op, ""), edit.value)
+    elif asked and edit.op == "prompt":
+        yield Replacement("prompt", prompts_in(asked.messages()).get("prompt", ""), edit.value)
+    elif asked and edit.op in ("model", "system"):
+        yield from _of_every_call(run, edit, asked)
+
+
+def _of_every_call(run: Run, edit: Edit, asked: Step) -> Iterator[Replacement]:
+    """These edits reach other agents too, so yield each model or system prompt that a later call had."""
+    later = [asked] if run.manifest.imported else [step for step in run.steps[asked.n - 1 :] if step.kind == "model"]
+    abridger, first_with = Abridger(), dict[str, Step]()
+    for step in later if edit.op == "model" else later[:_SHOWN]:
+        old = step.model if edit.op == "model" else prompts_in(abridged(step, abridger)[0].messages)["system"]
+        first_with.setdefault(old or "", step)
+    what = "model" if edit.op == "model" else "system prompt"
+    for old, step in first_with.items():
+        yield Replacement(what if len(first_with) == 1 else f"{what} of step {step.n}", old, edit.value)
 
 
 def _results(run: Run, edit: Edit, asked: Step | None) -> Iterator[Replacement]:

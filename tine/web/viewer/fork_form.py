@@ -75,7 +75,9 @@ def fields_at(run: Run, n: int) -> list[Field]:
         fields += (
             [Field("prompt", "Prompt", "the user's latest message", prompts["prompt"])] if len(prompts) > 1 else []
         )
-        fields += [Field("system", "System prompt", "of every model call from here on", prompts["system"])]
+        fields += [
+            Field("system", "System prompt", "of every model call from here on, by any agent", prompts["system"])
+        ]
     if step.answer and not run.manifest.imported:
         fields += [Field("result", "Answer", "write one yourself, or leave it empty to ask the model", "")]
     return fields
