@@ -157,3 +157,6 @@ def test_undated_imports_can_be_told_apart(project, view, page):
     page.goto(view().url)
     expect(page.locator("tr", has_text="Where is my order?")).to_contain_text("undated")
     expect(page.locator("tr", has_text="Cancel it").locator(".usage .bad")).to_have_text("1 error")
+    expect(page.locator("tr", has_text="Cancel it").locator(".usage")).not_to_contain_text("ms")  # No time is known.
+    page.get_by_role("link", name="Cancel it").click()
+    expect(page.locator("#pane h2")).to_contain_text("gpt-4o model failed")

@@ -71,11 +71,18 @@ def run_page(site: Site, run: Run, at: int | str | None = None, **more: Any) -> 
     """`at` is a step's number, "transcript", "start" or "end"."""
     if at is None:
         first = next((step.n for step in run.steps if step.kind == "model"), 1)
-        at = "end" if run.status == "failed" else first if len(run) else "start"
+        at = _where_it_failed(run) if run.status == "failed" else first if len(run) else "start"
     elif isinstance(at, int):
         run.step(at)
     values: dict[str, Any] = {"names": [], "replayed": None, "short": len(run) <= SHORT} | more
     return site.page("run", run=run, at=at, timeline=timeline(run), reader=StepReader(run), **values)
+
+
+def _where_it_failed(run: Run) -> int | str:
+    """An import may have no ending that says why."""
+    if run.manifest.imported and not run.outcome.exception:
+        return next((step.n for step in reversed(run.steps) if step.failed), "end")
+    return "end"
 
 
 def comparison(diff: Diff, limit: int | None = None) -> dict[str, Any]:
