@@ -35,6 +35,10 @@ def test_a_flip_is_shrunk(project, shopkeeper):
     assert "has no step 9" in project.tine("fuzz", "--at", 9, code=2).stderr
 
 
+def test_shrinking_runs_no_words_together():
+    assert fuzz.shrunk("Order T7 broke.", "order t7 BROKE.", lambda text: "T7 " not in text) == "Order t7 broke."
+
+
 def test_shrinking_keeps_json_whole():
     small = fuzz.shrunk({"a": 1, "b": "x", "c": [1]}, {"a": 2, "b": "bad", "c": []}, lambda value: value["b"] == "bad")
     assert small == {"a": 1, "b": "bad", "c": [1]}

@@ -77,6 +77,7 @@ def test_a_tenfold_refund_is_in_every_format_and_fails_only_a_strict_eval(projec
     project.tine("eval", run.id, "--model", "tenfold", code=1)
     project.tine("eval", run.id, "--model", "tenfold", "--no-strict")
     assert "1998 → 19989" in project.tine("ab", run.id, "--a", "gpt-4o", "--b", "tenfold").stdout
+    assert "cost       -$0.00" in project.tine("ab", run.id, "--a", "gpt-4o", "--b", "gpt-4o-mini").stdout
     assert project.stage.seen("effect") == []
 
 

@@ -111,7 +111,7 @@ def explain(
     changed = [*_changed(base.manifest, builder.manifest), *missing]
     changed.sort(key=lambda change: not _shows_in(change, diff, folder))
     recent = [(entry.kept or n, entry.step.name) for n, entry in enumerate(builder.entries, 1)][-_RECENT_STEPS:]
-    hint = stop.hint or "; ".join(dict.fromkeys(f"{gap.detail} was not captured" for gap in base.gaps))
+    hint = stop.hint or "; ".join(dict.fromkeys(f"not captured: {gap.detail}" for gap in base.gaps))
     if not any(change.what == "code" for change in changed):
         hint = "; ".join(filter(None, [*_hints_for_unchanged_code(ended_by, diff), hint]))
     effect = stop.asked.name if stop.asked and stop.asked.effect else None

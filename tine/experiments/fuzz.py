@@ -226,8 +226,11 @@ def shrunk(original: Any, variant: Any, flips: Callable[[Any], bool]) -> Any:
         if op == "equal" or not is_text:
             pieces.append(("".join(old[a0:a1]), "".join(new[b0:b1])))
         else:
-            pieces += [(word, "") for word in _with_spaces(old[a0:a1])]
-            pieces += [("", word) for word in _with_spaces(new[b0:b1])]
+            removed, added = _with_spaces(old[a0:a1]), _with_spaces(new[b0:b1])
+            if len(removed) == len(added):  # Each word was altered. Half of that change would run two words together.
+                pieces += zip(removed, added, strict=True)
+            else:
+                pieces += [(word, "") for word in removed] + [("", word) for word in added]
 
     def made(changes: list[int]) -> Any:
         chosen = set(changes)

@@ -177,7 +177,7 @@ def comparison(result: AbTest) -> Iterator[str]:
         yield labelled("latency", share(arm.seconds, lambda seconds: f"{max(0, seconds):.2f} s"))
     yield f"{bold('B against A')}: {result.wins} won, {result.losses} lost, {result.ties} tied"
     yield labelled("score", share(result.differences["score"], "{:+.2f}".format))
-    yield labelled("cost", share(result.differences["cost"], "${:+.6f}".format))
+    yield labelled("cost", share(result.differences["cost"], _signed_dollars))
     yield labelled("latency", share(result.differences["seconds"], "{:+.2f} s".format))
     told = f"{result.verdict.upper()} is better" if result.verdict in ("a", "b") else result.verdict
     yield bold(told) + ("" if result.p_value is None else f" (p = {result.p_value:.3g}, exact sign test over runs)")
@@ -201,6 +201,10 @@ def fuzzing(result: Fuzzing) -> Iterator[str]:
         yield f"{bold('A small change that flips it')}{rerun}: {one_line(value(small.result.outcome), 100)}"
         yield from changes(changes_between(small.target, result.original, small.value), 4)
     yield from _footer(result.spent, result.judged_by, [variant.result for variant in result.variants])
+
+
+def _signed_dollars(amount: float) -> str:
+    return f"{'-' if amount < 0 else '+'}{dollars(abs(amount))}"
 
 
 def _levels(cell: Cell, result: Matrix) -> str:
