@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.project")
+pytest.register_assert_rewrite("tests.manual", "tests.project")
 
 from tests import time_limit  # noqa: E402
 from tests.project import Project  # noqa: E402

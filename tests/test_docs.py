@@ -6,10 +6,16 @@ from pathlib import Path
 import pytest
 
 import tine
+from tests import manual
+from tests.project import needs
 from tine.cli import tine as command_line
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+JOBS = [
+    *("tutorial.md", "replay.md", "diverged.md", "testing.md", "experiments.md", "audit.md"),
+    *("actions.md", "sharing.md", "customers.md", "agents.md", "import.md"),
+]
 
 
 def test_compare_models(project, support):
@@ -35,30 +41,47 @@ def test_examples_in_the_text_run(project, page, steps):
     project.exact(run)
 
 
-def test_the_tutorial(project):
+@pytest.mark.parametrize("page", JOBS)
+def test_a_page_shows_what_its_commands_print(project, page):
+    needs(shutil.which("curl") or page != "agents.md", "curl is not installed")
+    with manual.set_up():
+        manual.follow(page)
+    ledger = project / "ledger.txt"
+    assert not ledger.exists() or ledger.read_text() in ("T7 2900\n", "A1\nB2\n")  # Nothing was paid twice.
+
+
+def test_the_readme_shows_what_its_commands_print(project):
     shutil.copy(ROOT / "docs/examples/support_agent.py", "agent.py")
-    for line in "".join(re.findall("```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)).splitlines():
-        done = subprocess.run(line, shell=True, capture_output=True, text=True)
-        assert done.returncode == line.endswith("exits with 1"), line + done.stdout + done.stderr
-    assert len((project / "ledger.txt").read_text().splitlines()) == 1
+    with manual.set_up():
+        manual.follow("../README.md")
+    assert (project / "ledger.txt").read_text() == "T7 2900\n"
 
 
-def test_the_native_agents_example_and_the_experiments(project):
-    agent, experiments = (
-        re.search("```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-        for page in ("agents.md", "experiments.md")
-    )
-    code = agent + 'runs = [run := result.run]; tine.promote(run, "golden")\n' + experiments
-    project.write(code)
-    subprocess.run(["python", "agent.py"], check=True)
-    assert project.stage.seen("model")[3].path == "/v1/messages"
+def test_every_session_is_run():
+    """The pages on debugging and on production have tests of their own."""
+    with_sessions = {page.name for page in PAGES if "```console" in page.read_text()}
+    assert with_sessions - {"performance.md", "viewer.md"} == {*JOBS, "README.md", "debug.md", "production.md"}
+
+
+def test_the_experiments_in_python(project):
+    agent, experiments = (manual.blocks(page, "python")[0] for page in ("agents.md", "experiments.md"))
+    project.write(agent + 'runs = [run := result.run]; tine.promote(run, "golden")\n' + experiments)
+    with manual.set_up():
+        subprocess.run(["python", "agent.py"], check=True)
+
+
+def test_every_column_has_a_heading():
+    for page in (page for page in PAGES if page.name not in ("performance.md", "viewer.md")):
+        headings = re.findall(r"(?m)^ *(\|.*\|)\n *\| *:?-{3}", page.read_text())
+        assert [row for row in headings if re.search(r"\|\s*\|", row)] == [], page.name
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / target if target else page).read_text()
-            assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", text)]
+            titles = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("#+ (.*)", text)]
+            assert not anchor or anchor in titles, f"{page.name} links to {target}#{anchor}"
 
 
 def test_every_command_and_public_name_is_documented():

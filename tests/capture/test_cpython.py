@@ -22,7 +22,7 @@ RUNNER = """
     with open(sys.argv[2], "w") as file: json.dump({"ran": result.testsRun - len(result.skipped), "failed": failed}, file)
 """
 
-# docs/capture.md names each of these differences.
+# docs/limits.md names each of these differences.
 KNOWN = {
     "test_database_keyword": "A connection's type is a subclass of sqlite3.Connection.",
     "test_blocksize_request": "A request is sent in one piece.",

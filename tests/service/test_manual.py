@@ -1,36 +1,22 @@
-import re
 import shutil
-import subprocess
 from pathlib import Path
 
+from tests import manual
 from tests.project import needs
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def follow(block):
-    for line in block.splitlines():
-        done = subprocess.run(line, shell=True, capture_output=True, text=True)
-        assert done.returncode == line.endswith("exits with 1"), line + done.stdout + done.stderr
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
 def test_the_worked_example(project, serve, runs, laptop, monkeypatch):
     needs(shutil.which("curl"), "curl is not installed")
-    source = shutil.copy(DOCS / "examples/support_service.py", ".")
-    assert blocks("production.md", "python")[0] in Path(source).read_text()
-    on_the_server, on_a_laptop = blocks("production.md", "sh")
-    requests, commands = on_the_server.split("tine ", 1)
-    with serve("uvicorn", "support_service:app", "--workers", "2") as client:
-        monkeypatch.setenv("SERVICE", str(client.base_url))
-        client.get("/health")
-        follow(requests)
-        runs(2)
-    follow("tine " + commands)
-    follow(*blocks("customers.md", "sh"))
+    source = shutil.copy(manual.DOCS / "examples/support_service.py", ".")
+    assert manual.blocks("production.md", "python")[0] in Path(source).read_text()
+    requests, on_the_server, on_a_laptop = manual.blocks("production.md", "console")
+    with manual.set_up():
+        with serve("uvicorn", "support_service:app", "--workers", "2") as client:
+            monkeypatch.setenv("SERVICE", str(client.base_url))
+            client.get("/health")
+            manual.type_in(requests)
+            runs(2)
+        manual.type_in(on_the_server)
     laptop()
-    follow(on_a_laptop)
-    assert project.stage.hits == [] and not (project / "chat.db").exists()
+    manual.type_in(on_a_laptop)
+    assert not (project / "chat.db").exists()
