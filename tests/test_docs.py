@@ -71,7 +71,7 @@ def test_the_experiments_in_python(project):
 
 
 def test_every_column_has_a_heading():
-    for page in (page for page in PAGES if page.name not in ("performance.md", "viewer.md")):
+    for page in (page for page in PAGES if page.name != "performance.md"):
         headings = re.findall(r"(?m)^ *(\|.*\|)\n *\| *:?-{3}", page.read_text())
         assert [row for row in headings if re.search(r"\|\s*\|", row)] == [], page.name
 
