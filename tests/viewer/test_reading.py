@@ -106,6 +106,7 @@ def test_a_session_tells_each_message_once(project, view, page):
         project.record(None, n, session="chat/17")
     project.record(None, "3", session="other")
     page.goto(view().url.replace("/?", f"/runs/{project.repo.log()[1].id}?"))
+    expect(page.locator(".heading p .tag")).to_contain_text(["session chat/17"])
     page.get_by_role("link", name="Session", exact=True).click()
     project.tine("show", "--session", "chat/17", "--html", "chat.html")
     for url in (page.url, (project / "chat.html").as_uri()):
