@@ -58,6 +58,13 @@ def pytest_timeout_set_timer(item, settings):
     return is_set
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    if call.excinfo and SETTINGS in item.stash:  # A time-out must not interrupt pytest's own report of a failure.
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+    return (yield)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     settings = item.stash.get(SETTINGS, None)
