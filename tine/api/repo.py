@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from tine import settings
-from tine.api.background import drawn_steps, take_background
+from tine.api.background import drawn_steps
 from tine.api.experiments import Experiment, kept
 from tine.api.filters import condition, microseconds, query_of
 from tine.api.interop import Import, Place, export, import_files
@@ -190,7 +190,7 @@ class Repo:
         if not found:
             raise InputError("there is no run to pack", "name at least one")
         for run in found:
-            take_background(run)
+            run._take_background()
         write_pack([(run._objects, run.id) for run in found], Path(path))
         return list(dict.fromkeys(found))
 
@@ -277,7 +277,7 @@ class Repo:
                 return push(store, other, everything, refs, force, progress)
             found, experiments = self._with_experiments(names)
             for each in found:
-                take_background(each)
+                each._take_background()
             sources = {run.id: run._objects.plain for run in found}
             for run, source in sources.items():
                 if not isinstance(source, Store) and (problems := verify_runs(source, [run]).problems):
@@ -477,7 +477,11 @@ class Repo:
         owners = owners_of(Identity(session, user))
         if len(owners) == 1 and run is None and step is None:
             forgetting = Forgetting(
-                self._recovered(), owners[0], now(), session or user, lambda id_: drawn_steps(self.get(id_))
+                self._recovered(),
+                owners[0],
+                now(),
+                session or user,
+                lambda id_: drawn_steps(self._store, self.get(id_)._replayer),
             )
             return forgetting.carry_out(reason, dry_run=dry_run)
         if owners or run is None or step is None:

@@ -250,10 +250,16 @@ class Run:
 
     def save(self, path: File, *, promote: bool = False) -> None:
         """Write the run to a `.tine` file. With `promote`, gc also spares its copy in the store from now on."""
-        take_background(self)
+        self._take_background()
         write_pack([(self._objects, self.id)], Path(path))
         if promote and self._store.has_run(self.id):
             self._store.write(lambda batch: batch.point([PROMOTED + short(self.id)], self.id, f"promoted to {path}"))
+
+    def _take_background(self) -> None:
+        if self.manifest.warm and self._objects is self._store and self.trusted:
+            if self._record.base:
+                return self.related(self._record.base)._take_background()
+            take_background(self._store, self.id, self._replayer)
 
     # Other handles
 
@@ -456,7 +462,7 @@ class Run:
         return run
 
     def _replayer(
-        self, command: Command | None, trust: bool, as_in_ci: bool = False, code: str | None = None
+        self, command: Command | None = None, trust: bool = False, as_in_ci: bool = False, code: str | None = None
     ) -> "Replayer":
         from tine.runtime.program import PythonProgram
         from tine.runtime.replay import Replayer
