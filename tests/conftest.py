@@ -9,8 +9,31 @@ import pytest
 pytest.register_assert_rewrite("tests.manual", "tests.project")
 
 from tests import time_limit  # noqa: E402
-from tests.project import Project  # noqa: E402
+from tests.project import EVERYTHING, Project  # noqa: E402
 from tests.stage import Stage  # noqa: E402
+
+# These take three quarters of the time. They run in CI, and whenever a path is given, as in `pytest tests`.
+SLOW = """
+    assistant debugger pytest_plugin reliability remotes service viewer web test_docs.py test_plugins.py test_release.py
+    capture/test_cpython.py capture/test_frameworks.py capture/test_grpc.py capture/test_http.py capture/test_mcp.py
+    capture/test_native_stores.py capture/test_postgres.py capture/test_uvloop.py capture/test_websockets.py
+    capture/test_wire.py engine/test_order.py runtime/test_code.py runtime/test_elsewhere.py runtime/test_harness.py
+    runtime/test_production.py runtime/test_real_model.py runtime/test_resume.py runtime/test_templates.py
+    runtime/test_workers.py
+""".split()  # noqa: SIM905
+
+
+def is_quick(config):
+    return config.args_source == config.ArgsSource.TESTPATHS and not EVERYTHING
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if is_quick(config) and collection_path in [Path(__file__).parent / name for name in SLOW] else None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if is_quick(config):
+        terminalreporter.line("The slow tests were left out. `pytest tests` runs them too.")
 
 
 def pytest_addoption(parser):

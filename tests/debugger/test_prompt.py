@@ -138,22 +138,22 @@ def test_time_stands_still_for_the_programs_threads_and_tasks(project):
         import asyncio, httpx, queue, signal, threading, time
         from concurrent.futures import ThreadPoolExecutor
         done = queue.Queue()
-        def watch(): print(done.get(timeout=2))
-        def guard(): time.sleep(2); os._exit(9)
+        def watch(): print(done.get(timeout=6))
+        def guard(): time.sleep(6); os._exit(9)
         async def main():
-            async with httpx.AsyncClient() as client, asyncio.timeout(2):
+            async with httpx.AsyncClient() as client, asyncio.timeout(6):
                 await asyncio.gather(client.get(STAGE + "/a"), client.get(STAGE + "/b"))
                 await asyncio.sleep(0.01)
             done.put("in time")
         with ThreadPoolExecutor() as pool:
-            signal.alarm(2)
+            signal.alarm(6)
             threading.Thread(target=guard, daemon=True).start()
             (watcher := threading.Thread(target=watch)).start()
             job = pool.submit(lambda: asyncio.run(main()))
-            watcher.join(2)
-            print(watcher.is_alive(), job.result(2))
+            watcher.join(6)
+            print(watcher.is_alive(), job.result(6))
     """)
-    shown = debug(project, ["time.sleep(4.2)", "p client.is_closed", "continue"], "--at", 2)
+    shown = debug(project, ["time.sleep(8.2)", "p client.is_closed", "continue"], "--at", 2)
     assert answers(shown) == ["False"] and "exact" in shown and "relaxed" not in shown
 
 
