@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cache, partial
+from time import monotonic
 from typing import Any
 
 from tine.capture import hooks
@@ -15,7 +16,7 @@ from tine.capture.boundary import Boundary, Function, Patch, set_attribute, wher
 from tine.capture.reads import is_read_by_plumbing, read
 from tine.engine import frames, lanes
 
-_time_ns, _monotonic = time.time_ns, time.monotonic
+_time_ns = time.time_ns
 _skipped = 0.0  # The seconds of all waits that were skipped.
 _TIMERS = ("monotonic", "perf_counter", "process_time")
 _TIME_FUNCTIONS = ("time", "time_ns", "gmtime", "localtime", "ctime", "asctime", "strftime")
@@ -39,12 +40,12 @@ def timezone() -> str:
 
 def timer() -> float:
     """Return what `time.monotonic` tells a library, whose deadlines must come as if no wait had been skipped."""
-    return _monotonic() + _skipped
+    return monotonic() + _skipped
 
 
 def skip_to(moment: float) -> None:
     global _skipped
-    _skipped = max(_skipped, moment - _monotonic())
+    _skipped = max(_skipped, moment - monotonic())
 
 
 def turn_back(seconds: float) -> None:
