@@ -141,3 +141,16 @@ def test_a_rerun_waits_between_live_calls(project):
         ask(str(time.clock_gettime(time.CLOCK_MONOTONIC) - began >= 0.3))
     """)
     assert run.fork(1, model="other").rerun().step(2).contents().messages[0].text == "True"
+
+
+def test_a_sleep_that_never_ended_takes_no_other_sleeps_place(project):
+    run = project.record("""
+        import threading, time, tine
+        def watchdog(): time.sleep(200); os._exit(9)
+        def nap(): time.sleep(0.1); print("awake")
+        threading.Thread(target=watchdog, daemon=True).start()
+        threading.Event().wait(0.2)
+        threading.Thread(target=nap).start()
+        tine.tool(lambda: time.sleep(1))()
+    """)
+    project.exact(run)

@@ -15,6 +15,7 @@ from typing import Any
 from tine.capture import clock, idle
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.engine import frames, lanes
+from tine.engine.reads import Order
 from tine.engine.session import Part, Session, current_recorded
 
 Slices = Generator[float, None, None]  # The times to sleep. If it is dropped before its end, the sleep was cancelled.
@@ -35,6 +36,17 @@ class _Sleepers(Part):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.now: set[_Sleep] = set()
+        self.unrecorded: dict[_Sleep, tuple[Order, Order]] = {}  # These of the program's own have yet to end.
+
+    def record(self, sleep: _Sleep, place: int) -> None:
+        if orders := self.unrecorded.pop(sleep, None):
+            orders[0].happened(place)
+            orders[1].happened(self.session.sleeps.arrivals())
+
+    def close(self) -> None:
+        """A lane without a recorded sleep would take another's, and a watchdog would then wake in its place."""
+        for sleep in list(self.unrecorded):
+            self.record(sleep, _CUT_OFF)
 
     def skip_ahead(self, sleep: _Sleep) -> None:
         """Move the timers to the moment at which the next sleep ends or a timer fires."""
@@ -88,7 +100,8 @@ def _until_end(session: Session, sleep: _Sleep, place: int | None = None) -> Sli
 def _in_order(session: Session, sleep: _Sleep, seconds: float) -> Slices:
     order, place = session.order("sleep"), _CUT_OFF
     expected, real_end = order.expected(), monotonic() + seconds
-    seen = session.order("sleep arrivals")
+    seen, sleepers = session.order("sleep arrivals"), session.part(_Sleepers)
+    sleepers.unrecorded[sleep] = order, seen
     try:
         if expected is None or expected == _CUT_OFF:
             yield seconds
@@ -100,8 +113,7 @@ def _in_order(session: Session, sleep: _Sleep, seconds: float) -> Slices:
             place = session.sleeps.ended
             session.sleeps.ended += 1
     finally:
-        order.happened(place)
-        seen.happened(session.sleeps.arrivals())
+        sleepers.record(sleep, place)
 
 
 def _blocking(original: Function) -> Function:
