@@ -132,6 +132,31 @@ def test_a_replay_that_was_steered_is_not_exact(project):
     assert "equivalent" in shown and "n was changed in the debugger" in shown
 
 
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["global ORDER; ORDER = 'A1'"],
+        ["up", "p (ORDER := 'A1')"],
+        ["up", "def order(): return 'A1'"],
+        ["ORDER = None", "up", "ORDER = 'A1'"],
+    ],
+)
+def test_changed_code_that_is_steered_back_is_not_exact(project, commands):
+    project.record("""
+        import urllib.request as web
+        ORDER = "A1"
+        def order():
+            return ORDER
+        def main():
+            web.urlopen(STAGE + "/a").read()
+            web.urlopen(STAGE + "/refund", order().encode()).read()
+        main()
+    """)
+    project.edit('"A1"', '"B2"')
+    shown = debug(project, [*commands, "continue"], "--at", 1)
+    assert "equivalent" in shown and "was changed in the debugger" in shown
+
+
 def test_time_stands_still_for_the_programs_threads_and_tasks(project):
     """The pause is longer than each of these time-outs, and than the engine's own patience."""
     project.record("""

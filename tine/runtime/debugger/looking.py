@@ -48,14 +48,16 @@ def block_acts() -> None:
 
 
 def assigned(source: str) -> list[str]:
-    """Return the names, attributes and items that a typed line assigns or deletes."""
+    """Return the names, attributes and items that a typed line assigns, defines or deletes."""
     try:
         nodes = list(ast.walk(ast.parse(source.strip())))
     except (SyntaxError, ValueError):
         return []
     of_loops = {id(part) for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)}
     targets = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Subscript))
-    return [ast.unparse(node) for node in targets if not (isinstance(node.ctx, ast.Load) or id(node) in of_loops)]
+    stored = [ast.unparse(node) for node in targets if not (isinstance(node.ctx, ast.Load) or id(node) in of_loops)]
+    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
+    return stored + defined
 
 
 class Switch:

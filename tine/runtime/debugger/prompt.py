@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from types import FrameType
+from types import CodeType, FrameType
 from typing import IO, Any, NoReturn, cast
 
 from tine.engine import lanes
@@ -56,7 +56,7 @@ class Shell(pdb.Pdb):
         self._frames: Stack = []  # These three describe a stop that the engine has made, and no trace function.
         self._step: int | None = None
         self._has_failed = False
-        self._scratch: set[str] = set()  # These variables were made at the prompt.
+        self._scratch: set[tuple[CodeType, str]] = set()  # These variables were made at the prompt.
         self.reset()
         for name, line, condition in debugger.wish.breakpoints:
             if not self.get_break(file := absolute(name, self._engine.folder), line):
@@ -171,17 +171,30 @@ class Shell(pdb.Pdb):
                 self._debugger.report_changes()
 
     def default(self, line: str) -> None:
+        with self._noting_changes(line.removeprefix("!")):
+            super().default(line)
+
+    def _getval(self, arg: str) -> Any:
+        """`p` and its like take an expression, which can assign too."""
+        with self._noting_changes(arg):
+            return super()._getval(arg)
+
+    @contextmanager
+    def _noting_changes(self, source: str) -> Iterator[None]:
         assert self.curframe
-        variables = vars(self).get("curframe_locals", None) or self.curframe.f_locals
-        before = dict(variables)
-        super().default(line)
-        self._scratch |= variables.keys() - before.keys()
-        targets = assigned(line.removeprefix("!"))
-        self._debugger.changes += [
-            each for each in targets if not each.isidentifier() or (each in before and each not in self._scratch)
-        ]
-        if targets and sys.version_info < (3, 13):  # Python does this only as a trace function returns.
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.curframe), 0)
+        frame, targets = self.curframe, assigned(source)
+        variables = vars(self).get("curframe_locals", None) or frame.f_locals
+        before, globals_before = dict(variables), dict(frame.f_globals)
+        try:
+            yield
+        finally:
+            self._scratch |= {(frame.f_code, name) for name in variables.keys() - before.keys()}
+            own = {name for name in before if (frame.f_code, name) not in self._scratch}
+            if variables is not frame.f_globals:  # The line may have a `global` statement.
+                own |= {name for name, value in globals_before.items() if frame.f_globals.get(name) is not value}
+            self._debugger.changes += [each for each in targets if not each.isidentifier() or each in own]
+            if targets and sys.version_info < (3, 13):  # Python does this only as a trace function returns.
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
     def do_jump(self, arg: str) -> Any:
         self._debugger.changes.append("the next line")
