@@ -72,8 +72,12 @@ def test_a_sleep_waits_for_the_answer_that_came_before_its_end(project, monkeypa
 def without_waits(project, source):
     """Records with waits of a tenth of a second, and replays with waits of a day, which no test would outlast."""
     run = project.record(source)
-    project.edit("WAIT = 0.1", "WAIT = 86400")
     project.exact(run)
+    project.edit("WAIT = 0.1", "WAIT = 86400")
+    replay = run.replay()
+    changed = ["not compared: races and time-outs, since the program sleeps for another time than it did"]
+    expected = ("equivalent", changed) if "sleep(" in source else ("exact", [])
+    assert (replay.verdict, replay.findings) == expected and replay.root == run.root
     return run.outcome.stdout
 
 

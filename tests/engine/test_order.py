@@ -180,13 +180,40 @@ def test_race_replays_as_it_was_run(project, code):
 
 def test_call_that_was_in_time_stays_so_in_a_slower_replay(project):
     run = project.record("""
-        import asyncio
+        import asyncio, threading
         async def main():
-            print(await asyncio.wait_for(asyncio.sleep(0.01, "in time"), 0.5))
+            print(await asyncio.wait_for(asyncio.to_thread(threading.Event().wait, 0.01), 0.5))
         asyncio.run(main())
     """)
     project.edit("0.01", "0.7")
     project.exact(run)
+
+
+@pytest.mark.parametrize("slower", ["await asyncio.sleep(3)", "await asyncio.sleep(1.5); await asyncio.sleep(1.5)"])
+def test_code_that_now_sleeps_past_its_time_out_diverges(project, slower):
+    run = project.record("""
+        import asyncio
+        async def slow(): pass
+        async def main():
+            try: print(await asyncio.wait_for(slow(), 2))
+            except TimeoutError: print("too late")
+        asyncio.run(main())
+    """)
+    project.edit("slow(): pass", f"slow(): {slower}")
+    assert "too late" in str(run.replay().divergence)
+
+
+def test_a_race_is_not_exact_once_a_sleep_has_another_length(project):
+    run = project.record("""
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        def slow(): time.sleep(0.01)
+        with ThreadPoolExecutor() as pool: print(pool.submit(slow).exception(1.5))
+    """)
+    project.exact(run)
+    project.edit("0.01", "1.8")
+    replay = run.replay()
+    assert replay.verdict == "equivalent" and "sleeps for another time" in " ".join(replay.notes)
 
 
 def test_changed_code_that_waits_on_its_own_progress_does_not_deadlock(project):

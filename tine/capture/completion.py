@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from tine.capture import sleeping
 from tine.capture.boundary import Boundary, Function, Patch
 from tine.engine import frames, lanes
 from tine.engine.reads import Order
@@ -154,11 +155,15 @@ def _wait_for_tasks(original: Function) -> Function:
 
 def _wait_for(original: Function) -> Function:
     async def as_recorded(order: Order, fut: Any, timeout: float) -> Any:
-        """A wait that ended in time gets longer, since a busy machine may replay more slowly than another recorded."""
+        """A wait that ended in time gets longer, since a busy machine may replay more slowly than another recorded.
+
+        Sleeps that add up to more than the time-out are too slow on any machine.
+        """
         expected, outcome = order.expected(), 0
         try:
-            result = await original(fut, timeout + STALL_SECONDS if expected == 0 else timeout)
-            if expected == _TIMED_OUT:
+            with sleeping.tally() as slept:
+                result = await original(fut, timeout + STALL_SECONDS if expected == 0 else timeout)
+            if expected == _TIMED_OUT or (expected == 0 and max(slept.values(), default=0) > timeout):
                 raise TimeoutError
         except TimeoutError:
             outcome = _TIMED_OUT

@@ -6,8 +6,10 @@ record, a wait during which nothing else could happen is skipped: the timers mov
 
 import sys
 import threading
-from collections.abc import Generator
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -22,6 +24,19 @@ Slices = Generator[float, None, None]  # The times to sleep. If it is dropped be
 
 _SLICE_SECONDS = 0.005
 _CUT_OFF = -1
+_tallies: ContextVar[tuple[defaultdict[str, float], ...]] = ContextVar("tallies", default=())
+
+
+@contextmanager
+def tally() -> Iterator[Mapping[str, float]]:
+    """Add up the seconds that the program's own code sleeps in a block, for each task that the block starts."""
+    slept: defaultdict[str, float] = defaultdict(float)
+    token = _tallies.set((*_tallies.get(), slept))
+    try:
+        yield slept
+    finally:
+        with suppress(ValueError):  # The collector may close an abandoned coroutine in another context.
+            _tallies.reset(token)
 
 
 @dataclass(eq=False)
@@ -37,6 +52,15 @@ class _Sleepers(Part):
         super().__init__(session)
         self.now: set[_Sleep] = set()
         self.unrecorded: dict[_Sleep, tuple[Order, Order]] = {}  # These of the program's own have yet to end.
+        self._lengths: set[tuple[str, int]] = set()
+
+    def compare_length(self, session: Session, seconds: float) -> None:
+        """Races and time-outs end as they were recorded, which another length of sleep might have changed."""
+        microseconds = round(seconds * 1e6)
+        if (session.lane.name, microseconds) not in self._lengths:
+            self._lengths.add((session.lane.name, microseconds))
+            if not session.order("sleep lengths").includes(microseconds):
+                session.uncompared("races and time-outs, since the program sleeps for another time than it did")
 
     def record(self, sleep: _Sleep, place: int) -> None:
         if orders := self.unrecorded.pop(sleep, None):
@@ -102,6 +126,7 @@ def _in_order(session: Session, sleep: _Sleep, seconds: float) -> Slices:
     expected, real_end = order.expected(), monotonic() + seconds
     seen, sleepers = session.order("sleep arrivals"), session.part(_Sleepers)
     sleepers.unrecorded[sleep] = order, seen
+    sleepers.compare_length(session, seconds)
     try:
         if expected is None or expected == _CUT_OFF:
             yield seconds
@@ -112,6 +137,8 @@ def _in_order(session: Session, sleep: _Sleep, seconds: float) -> Slices:
         with session.locked():
             place = session.sleeps.ended
             session.sleeps.ended += 1
+        for slept in _tallies.get():
+            slept[session.lane.name] += seconds
     finally:
         sleepers.record(sleep, place)
 

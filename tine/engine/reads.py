@@ -96,6 +96,11 @@ class Order:
         self._take(1)
         self._queue.fresh.append(value)
 
+    def includes(self, value: int) -> bool:
+        """Record one of a set of values, and return whether the recorded set has it or is empty."""
+        self._queue.fresh.append(value)
+        return not self._queue.recorded or value in self._queue.recorded
+
     def sort(self, items: list[Any], identify: Callable[[Any], int]) -> None:
         """Put items into their recorded order, with new ones last, and record that order as a count and their ids."""
         recorded = self._take(next(iter(self._take(1)), 0))
