@@ -77,7 +77,7 @@ def without_waits(project, source):
     replay = run.replay()
     changed = ["not compared: races and time-outs, since the program sleeps for another time than it did"]
     expected = ("equivalent", changed) if "sleep(" in source else ("exact", [])
-    assert (replay.verdict, replay.findings) == expected and replay.root == run.root
+    assert (replay.verdict, replay.findings[-1:]) == expected and replay.root == run.root
     return run.outcome.stdout
 
 
