@@ -121,9 +121,9 @@ RACES = {
         asyncio.run(main())
     """,
     "asyncio.as_completed of work that is no step, and past its time-out": """
-        import asyncio
+        import asyncio, threading
         async def work(n):
-            await asyncio.sleep(os.getpid() * n % 7 / 100 if n else 30)
+            await (asyncio.to_thread(threading.Event().wait, os.getpid() * n % 7 / 100) if n else asyncio.sleep(30))
             return n
         async def main():
             for finished in asyncio.as_completed([work(n) for n in range(8)], timeout=0.3):
