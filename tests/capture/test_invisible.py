@@ -95,3 +95,33 @@ def test_the_recorder_changes_nothing(project, code):
     run = project.record(code)
     plain = subprocess.run([sys.executable, "agent.py"], capture_output=True, text=True, check=True)
     assert run.outcome.stdout == plain.stdout and run.verify().ok
+
+
+@pytest.mark.parametrize("how", ["'w'", "'ab', buffering=0"])
+def test_capture_outlasts_a_signal_at_any_point_of_a_write(project, how):
+    """Python runs a handler as a function starts or a call of C returns. Each round sends the signal at the next."""
+    run = project.record(f"""
+        import gc, itertools, signal
+        def ring(number, frame): raise TimeoutError
+        signal.signal(signal.SIGUSR1, ring)
+        def count_down(frame, event, _):
+            global left
+            if event in ("call", "c_return") and (left := left - 1) == 0:
+                handler(signal.SIGUSR1, frame)
+        import _signal
+        handler = _signal.getsignal(signal.SIGUSR1)
+        for n in itertools.count(1):
+            left = n
+            try:
+                sys.setprofile(count_down)
+                with open("work", {how}) as file: pass
+                sys.setprofile(None)
+            except TimeoutError:
+                sys.setprofile(None)
+                print(n, "caught")
+            gc.collect(0)
+            print(n, "after")
+            if left > 0: break
+    """)
+    printed = (project.folder.parent / "stdout").read_text()
+    assert printed.count("caught") > 100 and run.outcome.stdout == printed

@@ -2,8 +2,7 @@
 
 import re
 from _thread import RLock
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace as with_fields
 from typing import NoReturn
 
@@ -122,18 +121,16 @@ class Live:
         else:
             self._finish(Response(failure=Failure(CANCELLED)))
 
-    @contextmanager
-    def sending(self, head: Response | None = None) -> Iterator[None]:
+    def sending(self, head: Response | None = None) -> lanes.suppress_capture:
         """Wrap the real call and each real read. It reports a failure, and keeps lower layers from recording again."""
-        try:
-            with lanes.suppress_capture(self._suppression):
-                yield
-        except BaseException as error:
+
+        def report(error: BaseException) -> None:
             if self._is_open:
                 with lanes.locked(self._lock):
                     failure = failure_of(error, self._recorder.credentials.text)
                     self._finish(replace(head or self._response, failure=failure))
-            raise
+
+        return lanes.suppress_capture(self._suppression, report)
 
     def _arrived(self, chunk: bytes) -> None:
         if self._is_open:

@@ -9,8 +9,7 @@ import sys
 import threading
 from _thread import RLock
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -223,10 +222,13 @@ def is_live_call() -> bool:
 
 
 class suppress_capture:
-    """No interceptor sees what happens in this block. It is for tine's own work, and for a live call on its way out."""
+    """No interceptor sees what happens in this block. It is for tine's own work, and for a live call on its way out.
 
-    def __init__(self, why: Suppression | None = OWN_WORK) -> None:
-        self._why = why
+    `failed` is told of an exception that leaves the block.
+    """
+
+    def __init__(self, why: Suppression | None = OWN_WORK, failed: Callable[[BaseException], None] | None = None):
+        self._why, self._failed = why, failed
 
     def __enter__(self) -> None:
         self._before = _suppression.get()
@@ -236,8 +238,10 @@ class suppress_capture:
             _suppression.set(self._before)
             raise
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         _suppression.set(self._before)  # reset() would fail if a finalizer left this block in another context.
+        if error is not None and self._failed:
+            self._failed(error)
         if _postponed:
             _catch_up()
 
@@ -268,9 +272,27 @@ class locked:
             _catch_up()
 
 
+def uninterrupted(function: Callable[..., None]) -> Callable[..., None]:
+    """Postpone signal handlers for the whole of a call, from its first instruction."""
+
+    def call(*arguments: Any) -> None:
+        _thread.locks += 1
+        try:
+            function(*arguments)
+        finally:
+            _thread.locks -= 1
+            if _postponed:
+                _catch_up()
+
+    return call
+
+
+_CATCHING_UP = (suppress_capture.__exit__.__code__, uninterrupted(print).__code__)
+
+
 def outside_own_work(handler: Callable[[], object], interrupted: FrameType | None) -> None:
     """Run a signal handler now, or as soon as an exception from it would do no harm. What it does is captured."""
-    if _thread.locks or (interrupted and interrupted.f_code is suppress_capture.__exit__.__code__):
+    if _thread.locks or (interrupted and interrupted.f_code in _CATCHING_UP):
         _postponed.append(handler)
     else:
         is_in_a_tool = suppression() not in (None, OWN_WORK, LIVE_CALL)
@@ -283,13 +305,22 @@ def _catch_up() -> None:
         outside_own_work(_postponed.pop(0), None)
 
 
-@contextmanager
-def entered(lane: Lane | None, suppressed: Suppression | None = None) -> Iterator[None]:
-    before = _lane.get(), _suppression.get()
-    _lane.set(lane)
-    _suppression.set(suppressed)
-    try:
-        yield
-    finally:
-        _lane.set(before[0])
-        _suppression.set(before[1])
+class entered:
+    """Runs a block in a lane. It is no generator, which a signal handler could leave to restore the lane much later."""
+
+    def __init__(self, lane: Lane | None, suppressed: Suppression | None = None) -> None:
+        self._lane, self._suppressed = lane, suppressed
+
+    def __enter__(self) -> None:
+        self._before = _lane.get(), _suppression.get()
+        try:
+            _lane.set(self._lane)
+            _suppression.set(self._suppressed)
+        except BaseException:  # A signal handler has raised, so `__exit__` will not run.
+            self.__exit__()
+            raise
+
+    @uninterrupted
+    def __exit__(self, *_: object) -> None:
+        _lane.set(self._before[0])
+        _suppression.set(self._before[1])

@@ -12,6 +12,7 @@ from tine import descriptors
 from tine.capture import hooks, stdio
 from tine.capture.boundary import Boundary, Function, Patch, where_present
 from tine.capture.files.tracker import FileTracker
+from tine.engine import lanes
 from tine.engine.session import Session, current
 
 _READ_ONLY_MAPS = (1, 3)  # These are ACCESS_READ and ACCESS_COPY.
@@ -28,6 +29,7 @@ class FileIO(io.FileIO):
     def truncate(self, size: int | None = None, /) -> Any:
         return self._call("truncate", size)
 
+    @lanes.uninterrupted
     def close(self) -> None:
         self._call("close")
 
@@ -43,6 +45,7 @@ def watch(tracker: FileTracker, file: Any) -> None:
     write = tracker.writes[descriptor]
     write.file = weakref.ref(file)
 
+    @lanes.uninterrupted  # Or else the file would stay open, or its step be lost.
     def close(real: Callable[[], None]) -> None:
         real()
         if owns_descriptor and tracker.writes.get(descriptor) is write:

@@ -4,8 +4,8 @@ import builtins
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any
@@ -85,17 +85,15 @@ def absolute_path(session: Session, path: Any, folder: int | None = None) -> str
     return session.files.as_seen(os.path.normpath(os.path.join(start, os.fsdecode(path))))
 
 
-@contextmanager
-def as_named(*paths: Any) -> Iterator[None]:
+def as_named(*paths: Any) -> lanes.suppress_capture:
     """Suppress capture, and make an error name the program's own paths and not their places in the overlay."""
-    try:
-        with lanes.suppress_capture():
-            yield
-    except OSError as error:
-        if error.filename is not None:
+
+    def rename(error: BaseException) -> None:
+        if isinstance(error, OSError) and error.filename is not None:
             for attribute, path in zip(("filename", "filename2"), paths, strict=False):
                 setattr(error, attribute, path if isinstance(path, int) else os.fspath(path))
-        raise
+
+    return lanes.suppress_capture(failed=rename)
 
 
 def mark_scratch(session: Session, path: str) -> None:
