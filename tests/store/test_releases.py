@@ -41,8 +41,9 @@ def test_run(project, monkeypatch, folder, name, facts, source):
         assert replay.verdict == "refused" and name in str(replay.refusal)
     elif name == "fork":  # only the store has the answers of its rerun
         assert replay.verdict == ("exact" if source == "store" else "needs-rerun")
-    else:
-        assert (replay.verdict, replay.root) == ("exact", facts["root"]), replay
+    else:  # Workers' prints are not compared, and a request draws on what its process did before.
+        verdict = "equivalent" if name in ("workers", "request") else "exact"
+        assert (replay.verdict, replay.root) == (verdict, facts["root"]), replay
     if name == "governed":
         assert run.replay_actions(trust=True).verdict == "exact"
     assert project.files() == before

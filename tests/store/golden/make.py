@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def make(folder: Path) -> None:
     runs["governed"] = repo.record(["python", "governed_refund.py"], name="governed")
     (WORK / "log.jsonl").write_text(samples.lines(samples.claude_code()))
     [runs["import"]] = repo.import_files(WORK / "log.jsonl", name="import").runs
+    runs["workers"] = repo.record(["python", "pool.py"], name="workers")
+    subprocess.run(["python", "desk.py"], check=True, env=os.environ | {"PYTHONHASHSEED": "1"})
+    runs["request"] = repo.log(app="desk")[0]
+    repo._store.write(lambda batch: batch.point(["request"], runs["request"].id, "named"))
     for name, run in runs.items():
         run.save(folder / f"{name}.tine")
     repo.gc()
