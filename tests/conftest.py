@@ -12,14 +12,16 @@ from tests import time_limit  # noqa: E402
 from tests.project import EVERYTHING, Project  # noqa: E402
 from tests.stage import Stage  # noqa: E402
 
-# These take three quarters of the time. They run in CI, and whenever a path is given, as in `pytest tests`.
+# These take four fifths of the time. They run in CI, and whenever a path is given, as in `pytest tests`.
 SLOW = """
     assistant debugger pytest_plugin reliability remotes service viewer web test_docs.py test_plugins.py test_release.py
-    capture/test_cpython.py capture/test_frameworks.py capture/test_grpc.py capture/test_http.py capture/test_mcp.py
-    capture/test_native_stores.py capture/test_postgres.py capture/test_uvloop.py capture/test_websockets.py
-    capture/test_wire.py engine/test_order.py runtime/test_code.py runtime/test_elsewhere.py runtime/test_harness.py
-    runtime/test_production.py runtime/test_real_model.py runtime/test_resume.py runtime/test_templates.py
-    runtime/test_workers.py
+    test_structure.py test_time_limit.py capture/test_changes.py capture/test_cpython.py capture/test_frameworks.py
+    capture/test_grpc.py capture/test_http.py capture/test_mcp.py capture/test_native_stores.py capture/test_postgres.py
+    capture/test_sleeping.py capture/test_uvloop.py capture/test_websockets.py capture/test_wire.py engine/test_order.py
+    engine/test_translation.py experiments/test_changes.py experiments/test_datasets.py experiments/test_kept.py
+    privacy/test_credentials.py providers/test_more_apis.py runtime/test_code.py runtime/test_elsewhere.py
+    runtime/test_following.py runtime/test_harness.py runtime/test_production.py runtime/test_real_model.py
+    runtime/test_resume.py runtime/test_templates.py runtime/test_workers.py store/test_gc.py
 """.split()  # noqa: SIM905
 
 
