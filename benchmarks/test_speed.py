@@ -268,7 +268,6 @@ def test_memory(row, agent, turns):
 
 
 def test_memory_of_an_export(row, shelf):
-    """At 200 turns, because an export parses each request whole, which takes minutes at 1,000."""
     for kind in ("otlp", "atif", "jsonl"):
         peak = peak_bytes([TINE, "export", "--store", shelf.run(200)[1], "--format", kind, "-o", "exported"])
         row(f"memory: export of 200 turns as {kind}", peak, "200 MB", 200e6, 1, "MB")

@@ -60,7 +60,7 @@ def test_the_readme_shows_what_its_commands_print(project):
 def test_every_session_is_run():
     """The pages on debugging and on production have tests of their own."""
     with_sessions = {page.name for page in PAGES if "```console" in page.read_text()}
-    assert with_sessions - {"performance.md", "viewer.md"} == {*JOBS, "README.md", "debug.md", "production.md"}
+    assert with_sessions - {"viewer.md"} == {*JOBS, "README.md", "debug.md", "production.md"}
 
 
 def test_the_experiments_in_python(project):
@@ -71,7 +71,7 @@ def test_the_experiments_in_python(project):
 
 
 def test_every_column_has_a_heading():
-    for page in (page for page in PAGES if page.name != "performance.md"):
+    for page in PAGES:
         headings = re.findall(r"(?m)^ *(\|.*\|)\n *\| *:?-{3}", page.read_text())
         assert [row for row in headings if re.search(r"\|\s*\|", row)] == [], page.name
 
