@@ -42,7 +42,9 @@ def to_port(listener):
 def outcome(confine, attempt, listener):
     """Return the error number or the signal that ended the attempt, and whether it reached the listener."""
     source = PROGRAM.format(confine=confine, attempt=attempt.replace("ADDRESS", repr(listener.getsockname())))
-    return subprocess.run([sys.executable, "-c", source]).returncode, bool(select.select([listener], [], [], 0)[0])
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr  # Its exit code would pass for EPERM.
+    return done.returncode, bool(select.select([listener], [], [], 0)[0])
 
 
 @pytest.mark.parametrize("protocol", ["0", "IPPROTO_TCP"])
@@ -53,7 +55,7 @@ def test_tcp_reaches_only_the_one_port(listener, to_port, protocol):
 
 
 def test_mptcp_is_no_way_out(listener, to_port):
-    attempt = "socket(AF_INET, SOCK_STREAM, IPPROTO_MPTCP).connect(ADDRESS)"
+    attempt = "socket(AF_INET, SOCK_STREAM, 262).connect(ADDRESS)"  # Not every build of Python has IPPROTO_MPTCP.
     assert outcome(to_port, attempt, listener) == (errno.EACCES, False)
     # A kernel without MPTCP gives one of the two errors.
     ended, reached = outcome("confine_network()", attempt, listener)
