@@ -228,6 +228,23 @@ def test_tool_result_is_found_where_the_provider_keeps_the_history(project):
     project.exact(branch)
 
 
+@pytest.mark.parametrize(("path", "field"), [("chat/completions", "messages"), ("responses", "input")])
+def test_a_rerun_does_not_hold_each_request_of_a_long_conversation(project, path, field):
+    """The requests add up to 60 MB, and another conversation comes between them."""
+    run = project.record(f"""
+        import tracemalloc
+        tracemalloc.start()
+        history = [{{"role": "user", "content": "".join(map(str, range(220_000)))}}]
+        for n in range(50):
+            history.append({{"role": "user", "content": f"And {{n}}?"}})
+            for messages in (history, history[-1:]):
+                post("/v1/{path}", {{"model": "kind", "{field}": messages}})
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    """)
+    branch = run.fork(99, model="other").rerun()
+    assert (origins(branch)[-2:], branch.outcome.exit_code) == (["live", "live"], 0)
+
+
 SENT = {
     "openai-chat": lambda hit: (hit.json["model"], hit.json["messages"][0]["content"], hit.json["temperature"]),
     "openai-responses": lambda hit: (hit.json["model"], hit.json["instructions"], hit.json["temperature"]),

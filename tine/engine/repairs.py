@@ -14,12 +14,14 @@ from tine.objects.codec import encode, parse_exact
 from tine.objects.exchange import decoded, header
 from tine.objects.model import Edit
 from tine.providers import signed_reasoning
+from tine.providers.base import Provider
 from tine.providers.fitting import fit_request
 from tine.providers.held_history import MADE_UP_RESPONSE, HeldHistory, is_about_conversation, names_made_up_response
 from tine.providers.openai_chat import OpenAIChat
 from tine.providers.openai_responses import OpenAIResponses
 from tine.providers.translation import split_target
 from tine.providers.wire import Json, mapping, string
+from tine.store.delta import DeltaList
 
 
 def _is_on_websocket(call: Call) -> bool:
@@ -32,7 +34,9 @@ class Repairs:
     def __init__(self, note: Callable[[str], None], is_resume: bool, edits: Sequence[tuple[Edit, Any]]) -> None:
         self._note, self._is_resume = note, is_resume
         self.take_edits(edits)
-        self._unread: list[tuple[Call, Reply]] = []  # Most reruns need no repair, and are spared the parsing.
+        # Most reruns need no repair, and are spared the parsing. Each request waits as a delta of an earlier one.
+        self._unread: list[tuple[int, Provider | None, str, Reply]] = []
+        self._requests = DeltaList()
         self._history = HeldHistory()
         self._bindings = signed_reasoning.Bindings()
 
@@ -44,7 +48,7 @@ class Repairs:
         """Remember a call with its edits, and its answer."""
         is_relevant = call.provider or is_about_conversation(call.request.method, call.request.target)
         if is_relevant and (_is_on_websocket(call) or not self._is_resume) and 200 <= reply.response.status < 300:
-            self._unread.append((call, reply))
+            self._unread.append((self._requests.add(call.outgoing[1]), call.provider, call.request.target, reply))
 
     def applied_to(self, call: Call) -> Call:
         """Return a model call with the body to send, or refuse it."""
@@ -90,12 +94,12 @@ class Repairs:
                 self._note("thinking blocks were not sent, because what came before them has changed")
 
     def _catch_up(self) -> None:
-        for call, reply in self._unread:
-            request, body = mapping(parse_exact(call.outgoing[1])), decoded(reply.response.headers, reply.body)
-            if isinstance(call.provider, OpenAIResponses):
+        for n, provider, url, reply in self._unread:
+            request, body = mapping(parse_exact(self._requests[n])), decoded(reply.response.headers, reply.body)
+            if isinstance(provider, OpenAIResponses):
                 self._history.answered(request, body, is_edited=reply.origin == "edited")
-            elif call.provider:
+            elif provider:
                 self._bindings.answered(request, body)
             else:
-                self._history.conversation_changed(call.request.target, request, body)
+                self._history.conversation_changed(url, request, body)
         self._unread.clear()

@@ -8,6 +8,7 @@ import re
 from urllib.parse import urlsplit
 
 from tine.errors import RefusedError
+from tine.objects.codec import encode
 from tine.providers.wire import Json, events, mapping, objects, string
 
 MADE_UP_RESPONSE = "resp_tine"
@@ -30,6 +31,7 @@ class HeldHistory:
     def __init__(self) -> None:
         self._items: dict[str, list[Json] | None] = {}  # What a conversation or a response stands for, if known.
         self._made_up: set[str] = set()  # The provider does not hold these as the program saw them.
+        self._inputs: dict[bytes, Json] = {}  # A program that sends its whole history repeats each item.
 
     def conversation_changed(self, url: str, request: Json, body: bytes) -> None:
         """Follow a successful call that creates a conversation, adds items to it, or deletes one."""
@@ -51,7 +53,8 @@ class HeldHistory:
             self._made_up |= {id_, *(string(item.get("id")) for item in output)}
         earlier = self._earlier(request)
         is_whole = response.get("status") not in ("queued", "in_progress")
-        self._items[id_] = earlier + _input_of(request) + output if earlier is not None and is_whole else None
+        inputs = [self._inputs.setdefault(encode(item, keep_order=True), item) for item in _input_of(request)]
+        self._items[id_] = earlier + inputs + output if earlier is not None and is_whole else None
         if conversation := _id(request.get("conversation")):
             self._items[conversation] = self._items[id_]
 

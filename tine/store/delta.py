@@ -167,6 +167,27 @@ class Bases(Generic[Key]):
         return None, data, len(data)
 
 
+class DeltaList:
+    """Blobs in memory, which take about the room of their unique content."""
+
+    def __init__(self) -> None:
+        self._bases: Bases[int] = Bases()
+        self._entries: list[tuple[int | None, bytes]] = []
+
+    def add(self, data: bytes) -> int:
+        """Return the blob's index."""
+        self._entries.append(self._bases.encode(len(self._entries), data)[:2])
+        return len(self._entries) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        deltas = []
+        base, data = self._entries[index]
+        while base is not None:
+            deltas.append(data)
+            base, data = self._entries[base]
+        return apply_deltas(deltas, data)
+
+
 def _likeness(base: bytes, data: bytes) -> int:
     """Score how alike two blobs are. The score is coarse, so that the newest of several similar bases wins."""
     shorter = min(len(base), len(data))
